@@ -243,20 +243,18 @@ def allocations(graph: Graph, schedule: Sequence[int]) -> list[Allocation]:
     return [allocation for allocation in scratch + copies if allocation.size]
 
 
-def reservation(wanted: Sequence[Allocation], inner: Sequence[Allocation] = ()) -> Reservation:
+def reservation(wanted: Sequence[Allocation], inside_ops: int = 0) -> Reservation:
     """What to take from the driver so that all the allocations find a place.
 
-    `inner` are those inside a loop. Its scratch is in the arena, but the small ones cannot be.
+    `inside_ops` is the `small_pool` of a loop's body, whose small tensors cannot lie in the arena.
     """
     large = [x for x in wanted if x.size > SMALL]
-    small = [x for x in wanted if 0 < x.size <= SMALL]
     arena = 0
     if peak := _peak(large):
         sizes = (max(SMALLEST_ARENA, rounded(int(peak * (1 + SLACK * n)), PAGE)) for n in count(1))
         arena = next(size for size in sizes if traffic(large, size) is not None)
     # The small pool is shared with the caller's tensors, so its layout is known only roughly.
-    inside = _small_pool([x for x in inner if 0 < x.size <= SMALL])
-    return Reservation(arena, _small_pool(small) + inside + PAGE)
+    return Reservation(arena, small_pool(wanted) + inside_ops + PAGE)
 
 
 def lasting(sizes: Iterable[int]) -> int:
@@ -277,7 +275,7 @@ def _segments(sizes: Sequence[int]) -> int:
             own = rounded(size, PAGE) if size >= SMALLEST_ARENA else _SHARED_SEGMENT
             pool.add_segment(sum(pool.segments.values()), own)
             pool.allocate(size)
-    return sum(pool.segments.values()) + _small_pool([x for x in small if x.size])
+    return sum(pool.segments.values()) + small_pool(small)
 
 
 def traffic(wanted: Sequence[Allocation], arena: int) -> Traffic | None:
@@ -321,10 +319,11 @@ def extent(wanted: Sequence[Allocation]) -> int:
     return reach + _peak([x for x in wanted if x.size <= SMALL])
 
 
-def _small_pool(wanted: Sequence[Allocation]) -> int:
+def small_pool(wanted: Sequence[Allocation]) -> int:
+    """The bytes of the pages that the small ones among these take."""
     pool = Pool(kept_rest=0)
     address_of: dict[int, int] = {}
-    for made, freed in _steps(wanted):
+    for made, freed in _steps(x for x in wanted if 0 < x.size <= SMALL):
         for key, size in made.items():
             while (address := pool.allocate(size)) is None:
                 pool.add_segment(len(pool.segments) * PAGE, PAGE)

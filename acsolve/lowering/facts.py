@@ -1,7 +1,7 @@
 """What a front end has to say about a program's nodes and tensors."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -76,12 +76,15 @@ class Work:
     # The ops that this one runs. Each is priced alone, or one's traffic would hide in another's
     # arithmetic.
     parts: tuple["Work", ...] = ()
+    small_pool: int = 0  # on CUDA, the bytes of the pages for the small tensors of those ops
 
     @classmethod
-    def of_parts(cls, works: Iterable["Work"], scratch: int) -> "Work":
+    def of_parts(cls, works: Sequence["Work"], scratch: int, small_pool: int = 0) -> "Work":
         parts = tuple(part for work in works for part in work.parts or (work,))
         flops, moved = sum(x.flops for x in parts), sum(x.bytes_moved for x in parts)
-        return cls(flops, moved, scratch, sum(x.kernels for x in parts), parts=parts)
+        kernels, nested = sum(x.kernels for x in parts), (work.small_pool for work in works)
+        small_pool += max(nested, default=0)
+        return cls(flops, moved, scratch, kernels, parts=parts, small_pool=small_pool)
 
     def repeated(self, rounds: int, full: Fraction | None = None) -> "Work":
         """Where some rounds are short, the arithmetic is that of `full` whole ones."""

@@ -1,13 +1,12 @@
 """What a step takes from a CUDA card: more than its tensors, since an allocator must place them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from acsolve.core import allocator
 from acsolve.core.allocator import PAGE, Allocation, Reservation, Traffic
 from acsolve.core.schedule import plain_schedule
-from acsolve.core.step import Run, Unrolled
+from acsolve.core.step import Unrolled
 
 _ROOMIEST = 1.5  # times the least arena; beyond this, more room rarely spares a move
 _GROWTH = 1.03
@@ -23,11 +22,11 @@ class Reserved:
     allocations: tuple[Allocation, ...]
 
     @classmethod
-    def of(cls, step: Unrolled, workspaces: int, bodies: Iterable[Run] = ()) -> "Reserved":
-        """`bodies` are the plans of its micro-batches."""
+    def of(cls, step: Unrolled, workspaces: int, inside_ops: int) -> "Reserved":
+        """`inside_ops` are the bytes of the pages for the small tensors in its loops."""
         allocations = tuple(allocator.allocations(step.graph, plain_schedule(step.graph)))
-        inner = [x for body in bodies for x in allocator.allocations(body.graph, body.schedule)]
-        return cls(step.peak, allocator.reservation(allocations, inner), workspaces, allocations)
+        least = allocator.reservation(allocations, inside_ops)
+        return cls(step.peak, least, workspaces, allocations)
 
     @property
     def total(self) -> int:

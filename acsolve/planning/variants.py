@@ -70,6 +70,8 @@ class Variants:
     form: Variant = Variant()  # the rewrites that `plainest` and `leanest` have besides the loss's
     # Under a cap on CUDA, the bytes of libraries' workspaces that count against it. Else None.
     workspaces: int | None = None
+    # On CUDA, the bytes of the pages for the small tensors inside a variant's loops.
+    small_pool: Callable[[Variant], int] = lambda _: 0
     # The places of the inputs whose gradients hold no memory once they are complete.
     freed: frozenset[int] = frozenset()
 

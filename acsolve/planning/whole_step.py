@@ -49,8 +49,10 @@ class StepPlan:
     def reserved(self) -> Reserved | None:
         """What the step takes from a CUDA card. None on other devices, and under a budget."""
         counted = [p.variants.workspaces for p in self.plans if p.variants.workspaces is not None]
-        bodies = (body.predicted for plan in self.plans if (body := plan.body))
-        return Reserved.of(self.unroll(), max(counted), bodies) if counted else None
+        if not counted:
+            return None
+        inside_ops = max(plan.variants.small_pool(plan.variant) for plan in self.plans)
+        return Reserved.of(self.unroll(), max(counted), inside_ops)
 
     @cached_property
     def layout(self) -> Layout | None:

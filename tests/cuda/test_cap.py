@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -248,3 +249,20 @@ def test_the_small_tensors_of_a_micro_batch_are_part_of_the_cap():
     card.empty()
     assert card.peaks(lambda: train(step, model, x)).reserved <= cap
     assert report(step).plans[0].variant.batches > 1
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_so_are_those_of_a_chunked_loss(backend, quick_inductor):
+    heads = nn.ModuleList(nn.Linear(WIDTH, 8000, bias=False) for _ in range(4)).cuda()
+    x = batch(8192)  # a chunk of each head's scores then takes just under 1 MiB
+
+    def loss(x):
+        scores = [head(x - x.mean(0)).log_softmax(1) for head in heads]
+        return sum((a.exp() * b).sum() for a, b in pairwise(scores))
+
+    train(loss, heads, x[:8], steps=1)  # makes cuBLAS's workspaces
+    step = acsolve.compile(loss, peak="min", chunk=256, backend=backend, effort=0.1)
+    train(step, heads, x, steps=1)  # the probes may take more than so small a cap, if it is free
+    card.empty()
+    assert card.peaks(lambda: train(step, heads, x)).reserved <= report(step).peak_bytes
+    assert report(step).plans[0].chunks == 256

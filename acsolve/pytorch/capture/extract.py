@@ -45,6 +45,7 @@ class Extraction:
     counts: Mapping[fx.Node, int] = field(default_factory=dict)  # each loop's number of chunks
     overwrites: Mapping[fx.Node, int] = field(default_factory=dict)  # see `passes.in_place`
     bodies: Mapping[fx.Node, tuple["Extraction", Schedule]] = field(default_factory=dict)  # planned
+    small_pool: int = 0  # on CUDA, the bytes of the pages for the small tensors inside any one op
 
     @property
     def scratch(self) -> dict[fx.Node, int]:
@@ -62,20 +63,22 @@ class Extraction:
             index, cost = self.nodes.index(node), self.lowering.cost(self.facts[node], work)
             ops[index] = replace(ops[index], cost=cost, scratch=work.scratch, flops=work.flops)
         graph = replace(self.graph, ops=tuple(ops))
-        return replace(self, graph=graph, counts=counts)
+        pages = max(self.small_pool, *(work.small_pool for work in loops.values()))
+        return replace(self, graph=graph, counts=counts, small_pool=pages)
 
     def with_body(self, loop: fx.Node, body: "Extraction", schedule: Schedule) -> "Extraction":
         """The same, where each round of a loop runs `schedule`, on top of the work it has."""
         ops, index, rounds = list(self.graph.ops), self.nodes.index(loop), self.counts[loop]
-        executed = [body.graph.ops[op] for op in schedule]
+        executed, device = [body.graph.ops[op] for op in schedule], main_device(body.joint)
         ops[index] = replace(
             ops[index],
             cost=ops[index].cost + rounds * sum(op.cost for op in executed),
             flops=rounds * sum(op.flops for op in executed),
-            scratch=span(body.graph, main_device(body.joint), schedule),
+            scratch=span(body.graph, device, schedule),
         )
         graph = replace(self.graph, ops=tuple(ops))
-        return replace(self, graph=graph, bodies={loop: (body, schedule)})
+        pages = max(self.small_pool, body.small_pool + _small_pool(body.graph, device, schedule))
+        return replace(self, graph=graph, bodies={loop: (body, schedule)}, small_pool=pages)
 
 
 def extract(
@@ -115,6 +118,7 @@ def extract(
         result_places=tuple(map(compat.place_of, roles.descriptions(joint)[:forward_outputs])),
         facts=nodes,
         lowering=lowering,
+        small_pool=max((work.small_pool for work in lowering.work.values()), default=0),
     )
 
 
@@ -126,9 +130,11 @@ def plain_graph(module: fx.GraphModule, probing: bool = True) -> Graph:
 def work_of(body: fx.GraphModule, pricing: Pricing, fused: bool = False) -> tuple[Work, int]:
     """The work of a graph that runs once, in its own order, and the bytes that it returns."""
     lowering = _plain(body, replace(pricing, cost="flops"), fused)
-    graph, parts = lowering.graph, starmap(lowering.as_part, lowering.work.items())
+    graph, device = lowering.graph, main_device(body)
+    parts = list(starmap(lowering.as_part, lowering.work.items()))
     returned = sum(buffer.size for buffer in graph.buffers if buffer.kept)
-    return Work.of_parts(parts, span(graph, main_device(body)) - returned), returned
+    scratch = span(graph, device) - returned
+    return Work.of_parts(parts, scratch, _small_pool(graph, device)), returned
 
 
 def span(graph: Graph, device: torch.device, schedule: Schedule = ()) -> int:
@@ -142,6 +148,12 @@ def span(graph: Graph, device: torch.device, schedule: Schedule = ()) -> int:
 def main_device(module: fx.GraphModule) -> torch.device:
     devices = (value.device for node in module.graph.nodes for value in tensors_of(node))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _small_pool(graph: Graph, device: torch.device, schedule: Schedule = ()) -> int:
+    if device.type != "cuda":
+        return 0
+    return allocator.small_pool(allocator.allocations(graph, schedule or range(len(graph.ops))))
 
 
 def _plain(module: fx.GraphModule, pricing: Pricing, fused: bool = False) -> Lowering:

@@ -67,6 +67,7 @@ def variants_of(
         chunked=chunked,
         declined=declined,
         warnings=tuple(warnings),
+        small_pool=lambda variant: joint.extraction(variant, sizes, probing).small_pool,
         freed=freed,
         splits=_splits(joint, options, most) if chunk == "auto" and limit.kind == "peak" else None,
     )
