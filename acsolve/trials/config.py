@@ -173,12 +173,15 @@ def solver_defaults(name: str) -> dict[str, Any]:
 
 
 def solver_options(name: str) -> dict[str, Any]:
-    """Each option of a solver, a plugin or a rival, with its default."""
+    """Each option of a solver, a plugin or a rival, with its default.
+
+    A plugin's field called `name` is not one, since a config has the solver's name under that key.
+    """
     if name in RIVALS:
         return solver_defaults(name)
     solver: Any = registry.get(name)
     fields = dataclasses.fields(solver) if dataclasses.is_dataclass(solver) else ()
-    return {field.name: getattr(solver, field.name) for field in fields if field.init}
+    return {f.name: getattr(solver, f.name) for f in fields if f.init and f.name != "name"}
 
 
 def plain_options(name: str) -> dict[str, Any]:

@@ -44,6 +44,9 @@ class Progress:
         return cls(_STARTING, record)
 
     def then(self, stage: str, **fields: Any) -> "Progress":
+        # These come from a solver, and one that JSON cannot hold as text would end the sweep.
+        for key in fields.keys() & {"scope", "reason", "traceback"}:
+            fields[key] = str(fields[key] or "").encode(errors="backslashreplace").decode()
         return Progress(stage, msgspec.structs.replace(self.record, **fields), self.plans)
 
     def done(self, **fields: Any) -> "Progress":

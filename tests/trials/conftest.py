@@ -50,9 +50,12 @@ class Moody:
 @dataclass(frozen=True)
 class Liar:
     lie: str = "fits"
+    name: str = "Not the solver's name"
     limits = ("peak",)
 
     def solve(self, problem):
+        if self.lie == "words":
+            return Answer(Status.UNKNOWN, scope=None, reason=OSError("no text \\udc80"))
         plain = tuple(range(len(problem.graph.ops)))
         return {"fits": Answer(Status.FEASIBLE, plain), "short": Answer(Status.FEASIBLE, (0,))}.get(
             self.lie

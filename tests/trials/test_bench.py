@@ -28,10 +28,11 @@ def runs(bench, out="out"):
 
 def test_it_writes_everything_without_torch_whatever_the_solvers_do(bench):
     bad = ["moody:mood=stuck", "moody:mood=raises", "liar", "liar:lie=short", "liar:lie=none"]
+    bad.append("liar:lie=words")
     shown = bench.run("--levels", "loose", "--out", "out", "--timeout", "3", *bad, "dtr").stdout
     assert bench.listing() == ["calls", "chain.json", "out"]
     *failed, good = runs(bench)
-    assert [run["status"] for run in failed] == ["timeout", "crashed", *["invalid"] * 3]
+    assert [run["status"] for run in failed] == ["timeout", "crashed", *["invalid"] * 3, "unknown"]
     assert all(cause in shown for cause in ("no luck", "over the limit", "never runs", "Answer"))
 
     case = corpus.cases(SMALLEST)[0]
