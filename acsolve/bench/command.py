@@ -7,13 +7,13 @@ from argparse import Namespace
 from acsolve.bench import launch
 from acsolve.bench.entries import Entry, quick_graphs, select_cases
 from acsolve.bench.results import write_results
-from acsolve.bench.scores import Score
+from acsolve.bench.scores import Score, within_time
 from acsolve.core.errors import InputError
 from acsolve.report.console import say
 from acsolve.report.documents import print_tables
 from acsolve.report.series import choose
 from acsolve.trials import record, runner
-from acsolve.trials.config import Options
+from acsolve.trials.config import Options, Trial
 from acsolve.trials.folder import Folder
 
 TIMEOUT, QUICK_TIMEOUT = 600.0, 60.0  # seconds for one solve, beyond its time limit
@@ -32,17 +32,17 @@ def run(options: Namespace) -> None:
 
     out = options.out.expanduser()
     folder, began = Folder(out.absolute() / "records"), runner.now()
-    usual = QUICK_TIMEOUT if options.quick else TIMEOUT
+
+    def timeout(trial: Trial) -> float:
+        usual = QUICK_TIMEOUT if options.quick else TIMEOUT
+        return options.timeout or usual + (trial.time_limit or 0)
+
     runs = [(n, case, t) for case in cases for n, e in entries.items() for t in e.trials(case)]
     tasks = [
         launch.Task(
             f"{case.graph} {case.level}, {name}",
             trial,
-            Options(
-                out=str(folder.path),
-                force=options.force,
-                timeout=options.timeout or usual + (trial.time_limit or 0),
-            ),
+            Options(out=str(folder.path), force=options.force, timeout=timeout(trial)),
         )
         for name, case, trial in runs
     ]
@@ -52,7 +52,10 @@ def run(options: Namespace) -> None:
         jobs = options.jobs or os.cpu_count() or 1
         launch.run_launched(tasks, began, options.launcher, jobs, options.launcher_options)
 
-    scores = [Score(name, case, record.load(folder.file(t.name()))) for name, case, t in runs]
+    scores = [
+        Score(name, case, within_time(record.load(folder.file(trial.name())), timeout(trial)))
+        for name, case, trial in runs
+    ]
     print_tables(write_results(scores, out, options.command, options.series))
     if earlier := sum(score.record.finished < began for score in scores):
         say(f"{earlier} of the {len(scores)} runs were read from earlier. --force repeats them.")

@@ -42,7 +42,8 @@ class Entry:
         defaults, given = _WORK | solver_options(solver), _options(listed)
         for key in given:
             check_choice(f"option of {solver}", key, defaults)
-        changed = (f"{key}={given[key]}" for key in sorted(given) if given[key] != defaults[key])
+        # Even the default seed sets an entry apart from the one that runs under several.
+        shown = (k for k in sorted(given) if given[k] != defaults[k] or (k == "seed" and seeds > 1))
         options = _WORK | plain_options(solver) | given
         effort, time_limit = map(options.pop, _WORK)
         check_work(effort, time_limit)
@@ -57,7 +58,7 @@ class Entry:
             )
             for seed in ([{"seed": number} for number in range(seeds)] if seeded else [{}])
         )
-        return cls(" ".join([solver, *changed]), tuple(runs))
+        return cls(" ".join([solver, *(f"{key}={given[key]}" for key in shown)]), tuple(runs))
 
     def trials(self, case: Case) -> list[Trial]:
         return [replace(run, corpus=case.graph, peak=f"{case.limit}B") for run in self.runs]

@@ -5,10 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from acsolve.corpus import LEVELS, Case
 from acsolve.report.profiles import NEAR
 from acsolve.report.series import grouped
-from acsolve.trials.record import Outcome, Record
+from acsolve.trials.record import Outcome, Predicted, Record
 
 _ROUNDING = 1e-12  # costs are quotients of integers, so equal ones differ by no more than this
 
@@ -88,6 +90,19 @@ class Standing:
     mean_cpu_seconds: float | None
     mean_wall_seconds: float | None
     longest_cpu_seconds: float | None
+
+
+def within_time(record: Record, timeout: float) -> Record:
+    """The record as it would be under `timeout`. An earlier command may have allowed more."""
+    if record.status != Outcome.TIMEOUT and (record.solve_seconds or 0) <= timeout:
+        return record
+    return replace(
+        record,
+        status=Outcome.TIMEOUT,
+        reason=f"it needs more than {timeout:g} s",
+        predicted=Predicted(),
+        config=record.config | {"timeout": timeout},
+    )
 
 
 def leaderboard(scores: Sequence[Score]) -> list[Standing]:

@@ -7,7 +7,7 @@ import pytest
 from acsolve import corpus
 from acsolve.bench import results
 from acsolve.bench.entries import Entry, quick_graphs, select_cases
-from acsolve.bench.scores import Score, leaderboard
+from acsolve.bench.scores import Score, leaderboard, within_time
 from acsolve.corpus import Case
 from acsolve.trials.record import Predicted, Record, StoredPlan
 
@@ -76,6 +76,15 @@ def test_an_entry_is_named_by_what_is_not_at_its_default():
     assert [(run.solver["seed"], run.effort) for run in entry.runs] == [(0, 4), (1, 4)]
     (named,) = Entry.parse("anneal:seed=7", seeds=2).runs
     assert named.solver == {"name": "anneal", "seed": 7}
+    assert Entry.parse("anneal:seed=0", seeds=2).name != Entry.parse("anneal", seeds=2).name
+
+
+def test_a_run_from_earlier_is_held_to_this_commands_time_out():
+    quick, stopped, *_, slow = (s.record for s in SCORES)
+    assert within_time(quick, 3.0) == quick
+    for record in (stopped, slow):
+        late = Score("late", TIGHT, within_time(record, 3.0))
+        assert (late.record.status, late.cost, late.wall_seconds) == ("timeout", math.inf, 3.0)
 
 
 def test_the_cases_are_the_corpus_or_a_part_of_it():
