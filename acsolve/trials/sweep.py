@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import JobRuntime
@@ -95,10 +97,19 @@ def _with_graphs_listed(words: list[str]) -> list[str]:
             more = ["-m", f"index=range({count})"]
         else:
             files = [file for path in files for file in _graph_files(path)]
+    # The trials of an earlier run have left copies of their graphs in `out`.
+    out = listed_values(w for w in words if w.startswith("out=")).get("out", [config.Options().out])
+    files = [
+        file for file in files if file in paths or not _is_in(file, f"{out[0]}/graphs")
+    ] or files
     if files != paths:
         more += ["-m"] * (len(files) > len(paths)) + [f"graph={','.join(map(quoted, files))}"]
         words = [word for word in words if word != given["graph"]]
     return words + more
+
+
+def _is_in(path: str, folder: str) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).expanduser().resolve())
 
 
 def _matches(pattern: str) -> list[str]:
@@ -176,13 +187,15 @@ class SweepCallback(Callback):
 def _axes(sweep: DictConfig) -> dict[str, list[Any]]:
     named = sweep.hydra.sweeper.get("params") or {}
     lines = [*(f"{key}={values}" for key, values in named.items()), *sweep.hydra.overrides.task]
-    return listed_values(lines)
+    return listed_values(lines, GlobalHydra.instance().config_loader())
 
 
-def listed_values(overrides: Iterable[str]) -> dict[str, list[Any]]:
-    """For each key, the values that it is given."""
+def listed_values(
+    overrides: Iterable[str], loader: ConfigLoader | None = None
+) -> dict[str, list[Any]]:
+    """For each key, the values that it is given. `solver=glob(d*)` needs the `loader`."""
     values = {}
-    for item in OverridesParser.create().parse_overrides(list(overrides)):
+    for item in OverridesParser.create(loader).parse_overrides(list(overrides)):
         if not item.is_interval_sweep():
             listed = item.sweep_iterator() if item.is_discrete_sweep() else [item.value()]
             values[item.key_or_group] = [
