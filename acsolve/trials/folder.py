@@ -35,9 +35,11 @@ class Folder:
         if not self.path.is_dir():
             raise InputError(f"{self.path}: is not a folder")
         records, problems = {}, []
-        for file in sorted(self.path.glob("[!.]*.json")):
+        for file in sorted(self.path.glob("[!.]*")):
+            if not file.name.lower().endswith((".json", ".json.gz")):
+                continue
             try:
-                records[file.stem] = record.load(file)
+                records[Path(file.name.removesuffix(".gz")).stem] = record.load(file)
             except InputError as error:
                 problems.append(str(error))
         return records, problems
@@ -73,7 +75,7 @@ class Folder:
 
     def save_graph(self, graph: Graph, name: str) -> str:
         """Store a graph of the claimed trial `name` once for all trials. Gives its place."""
-        place = f"graphs/{hashlib.sha256(msgspec.json.encode(graph)).hexdigest()[:16]}.json"
+        place = f"graphs/{digest_of(graph)}.json"
         if not (self.path / place).exists():
             (self.path / place).parent.mkdir(exist_ok=True)
             graph.save(self._work / name)
@@ -84,3 +86,7 @@ class Folder:
     def _work(self) -> Path:
         """Holds the locks, and files until they are whole, so a kill leaves no scrap in sight."""
         return self.path / ".work"
+
+
+def digest_of(graph: Graph) -> str:
+    return hashlib.sha256(msgspec.json.encode(graph)).hexdigest()[:16]

@@ -24,6 +24,7 @@ from acsolve.solvers.conformance.graphs import chain_graph
 from acsolve.solvers.flow import frontier
 from acsolve.solvers.solve import solve, solve_within
 from acsolve.trials.config import Trial
+from acsolve.trials.folder import digest_of
 from acsolve.trials.progress import GraphPlan, Progress
 from acsolve.trials.record import Predicted
 from acsolve.trials.rivals import RECORDED
@@ -33,8 +34,10 @@ _NANOSECONDS = 10**9  # in a second. They are the cost models' unit
 
 def plan_file(trial: Trial) -> Iterator[Progress]:
     assert trial.graph is not None
-    graph = _with_link(_stored(Path(trial.graph).expanduser(), trial.index, trial.rank), trial)
-    yield (state := Progress.first(trial).then("solving", **sizes([graph])))
+    stored = _stored(Path(trial.graph).expanduser(), trial.index, trial.rank)
+    graph = _with_link(stored, trial)
+    state = Progress.first(trial).then("solving", graph_digest=digest_of(stored), **sizes([graph]))
+    yield state
     if trial.solver_name == RECORDED:
         yield _as_recorded(graph, state)
         return

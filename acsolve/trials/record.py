@@ -119,6 +119,7 @@ class Record(Struct, frozen=True, kw_only=True):
     plans: tuple[StoredPlan, ...] = ()
     method: int = 1  # the version of the way in which it was measured
     gradient_reference: str = ""  # the run that `measured.gradient_error` compares with
+    graph_digest: str = ""  # of a stored graph, since its file may change between two sweeps
 
     @property
     def overcounts_flops(self) -> bool:
@@ -148,6 +149,6 @@ def load(path: PathLike) -> Record:
         raise NotARecord(f"{path}: is not a trial record")
     with located(str(path)):
         version = document.get("format")
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if isinstance(version, int | float) and version > FORMAT_VERSION:
             raise InputError(f"has format {version}, newer than {FORMAT_VERSION}: upgrade acsolve")
-        return msgspec.convert(document, Record)
+        return msgspec.convert(document, Record, strict=False)

@@ -1,5 +1,6 @@
 import codecs
 import csv
+import gzip
 import json
 import math
 from html.parser import HTMLParser
@@ -159,7 +160,7 @@ def test_a_sweep_is_profiled_on_the_cases_that_every_solver_tried():
         plan("milp", "peak=0.5", 0.125),
         plan("pytorch", "peak=0.5", None),
     ).rows
-    results = figures.contests(rows)["peak limits"]
+    (results,) = figures.contests(rows).values()
     expected = [("dp", math.inf), ("milp", 0), ("dp", 0.125), ("milp", 0)]
     assert [(result.series, result.distance) for result in results] == expected
 
@@ -181,14 +182,15 @@ def test_the_summary_counts_broken_promises():
 def test_read_gives_a_frame_however_the_files_were_saved(tmp_path):
     text = record(model="modèle").encode().decode()
     (tmp_path / "bom.json").write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
-    (tmp_path / "wide.json").write_text(text, encoding="utf-16")
+    (tmp_path / "WIDE.JSON").write_text(text.replace(": 40,", ": 40.0,"), encoding="utf-16")
+    (tmp_path / "packed.json.gz").write_bytes(gzip.compress(text.encode()))
     (tmp_path / "newer.json").write_text(json.dumps(json.loads(text) | {"format": 2}))
     (tmp_path / "typed.json").write_text(json.dumps(json.loads(text) | {"ops": "many"}))
     with pytest.warns(UserWarning) as warnings:
         frame = acsolve.trials.read(tmp_path)
     newer, typed = (str(warning.message) for warning in warnings)
     assert "newer.json" in newer and "upgrade" in newer and "typed.json" in typed
-    assert frame[["model", "measured.peak_bytes"]].values.tolist() == [["modèle", 2000]] * 2
+    assert frame[["model", "measured.peak_bytes"]].values.tolist() == [["modèle", 2000]] * 3
 
 
 def test_a_folder_with_no_records(tmp_path):
@@ -196,3 +198,28 @@ def test_a_folder_with_no_records(tmp_path):
     for folder, cause in ((tmp_path, "no trial record"), (tmp_path / "gone", "not a folder")):
         with pytest.raises(InputError, match=cause):
             write_report(folder)
+
+
+def test_a_solver_that_declines_a_case_has_lost_it():
+    declined = {"status": "unsupported", "predicted": Predicted()}
+    comparison = compare(
+        *(record(model, "anneal") for model in ("large", "small", "untried")),
+        record("large", "checkmate", **declined),
+        record("small", "checkmate"),
+        record("small", "rotor", **declined),  # takes none, so it is no contender
+    )
+    summary = tabulate(comparison)[0]
+    assert [row[:3:2] for row in summary.rows] == [["anneal", "3 of 3"], ["checkmate", "1 of 2"]]
+    ((title, results),) = figures.contests(comparison.rows).items()
+    assert [r.solved for r in results if r.series == "checkmate"] == [False, True]
+    assert "2 of 3 cases" in title
+
+
+def test_the_graphs_that_one_path_has_held_are_kept_apart():
+    def workloads(*graphs):
+        found = (record(config={"graph": path}, graph_digest=digest) for path, digest in graphs)
+        return [row.workload for row in compare(*found).rows]
+
+    assert workloads(("g", "aa"), ("g", "bb")) == ["toy content=aa", "toy content=bb"]
+    assert workloads(("g", "aa"), ("h", "bb")) == ["toy graph=g", "toy graph=h"]
+    assert workloads(("g", "aa"), ("g", "")) == ["toy", "toy"]  # an older record has no digest

@@ -39,6 +39,7 @@ def test_a_stored_graph_is_planned_and_nothing_else_is_written(desk):
 
     graph = acsolve.load(desk.path / "é (1)" / record["plans"][0]["graph"])
     assert graph == acsolve.load(desk.path / "chain.json")
+    assert record["plans"][0]["graph"] == f"graphs/{record['graph_digest']}.json"
     schedule = tuple(record["plans"][0]["schedule"])
     assert schedule == acsolve.solve(graph, budget=0.3, solver="mincut").schedule
     assert record["predicted"]["peak_bytes"] == acsolve.simulate(graph, schedule).peak_bytes
@@ -69,7 +70,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(desk, arguments, cause):
 def test_a_sweep_over_a_folder_drops_the_options_that_a_solver_lacks(desk):
     for layers in (3, 4):
         chain_graph(1, layers=layers).save(desk.path / f"é graphs/{layers}.json")
-    desk.run("graph=é graphs", "solver=greedy,chen", "solver.method=greedy,sqrt", "peak=0.9")
+    desk.run("graph=é graphs", "solver=glob([gr*,chen])", "solver.method=greedy,sqrt", "peak=0.9")
     ran = sorted((r["model"], *r["config"]["solver"].values()) for r in desk.records())
     entries = [("chen", "greedy"), ("chen", "sqrt"), ("greedy",)]
     assert ran == [(model, *entry) for model in ("3.json", "4.json") for entry in entries]
@@ -87,6 +88,8 @@ def test_a_glob_or_a_folder_stands_for_its_graphs(tmp_path, monkeypatch):
     assert tidy(["graph=set/b[1].json"]) == ["graph='set/b[1].json'"]
     for same in (["graph=one"], ["graph=trace", "index=1"], ["graph=set", "index=0"], ["peak=1"]):
         assert tidy(same) == same
+    chain_graph(1, layers=2).save("set/runs/graphs/copy.json")
+    assert tidy(["graph=set", "out=set/runs"]) == ["-m", "out=set/runs", both[1]]
     with pytest.raises(acsolve.InputError, match="matches no file"):
         tidy(["graph=*.gz"])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from acsolve.core.budget import Limit
 from acsolve.core.errors import InputError
+from acsolve.core.solution import Status
 from acsolve.report.series import choose, grouped
 from acsolve.trials.config import solver_defaults
 from acsolve.trials.record import Record
@@ -81,6 +82,8 @@ class Comparison:
         found = sorted(set(map(_machine, records)))
         labels = {m: f"machine {n}" if found[1:] else "" for n, m in enumerate(found, start=1)}
         workloads = _labels(records, lambda record: record.model, _workload_settings)
+        contents = _labels(records, lambda r: str(_workload_settings(r)), _content_settings)
+        workloads = [f"{a} {b}".strip() for a, b in zip(workloads, contents, strict=True)]
         entries = _labels(records, lambda record: record.solver, _entry_settings)
         seeds = _labels(records, lambda record: record.solver, _seed_settings)
         rows = []
@@ -121,6 +124,12 @@ class Comparison:
         ]
 
 
+def contenders(rows: Sequence[Row]) -> list[Row]:
+    """Leave out an entry that takes no limit of some kind. One that declines a case has lost it."""
+    able = {(row.entry, row.kind) for row in rows if row.record.status != Status.UNSUPPORTED}
+    return [row for row in rows if (row.entry, row.kind) in able]
+
+
 def _machine(record: Record) -> str:
     versions = (f"{name} {record.versions.get(name, '?')}" for name in ("torch", "acsolve"))
     return f"{record.hardware}; {', '.join(versions)}"
@@ -136,7 +145,7 @@ def _labels(
         values = grouped(pairs, lambda pair: pair[0])
         differing[base] = {key for key in values if len(values[key]) > 1}
         # One of a model's own keys, which only some of its records set, tells them apart too.
-        optional = values.keys() - {"threads", *_MODEL_ONLY_KEYS}
+        optional = values.keys() - {"threads", "content", *_MODEL_ONLY_KEYS}
         differing[base] |= {key for r in namesakes for key in optional - settings(r).keys()}
     return [
         " ".join(f"{k}={v}" for k, v in settings(r).items() if v and k in differing[name(r)])
@@ -148,6 +157,11 @@ def _workload_settings(record: Record) -> Settings:
     settings = _flat(record.config, _WORKLOAD_KEYS)
     del settings["threads"]  # what counts is the number that PyTorch used, if it ran
     return settings | ({"threads": str(record.hardware.threads)} if record.hardware.threads else {})
+
+
+def _content_settings(record: Record) -> Settings:
+    """Tells apart the graphs that one path has held."""
+    return {"content": record.graph_digest[:6]} if record.graph_digest else {}
 
 
 def _entry_settings(record: Record) -> Settings:

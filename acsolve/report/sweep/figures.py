@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from acsolve.core.solution import Status
 from acsolve.report import profiles
 from acsolve.report.canvas import WRONG, Axis, Canvas, Plot, Series
 from acsolve.report.documents import Picture
 from acsolve.report.series import Span, grouped
-from acsolve.report.sweep.comparison import Comparison, Row
+from acsolve.report.sweep.comparison import Comparison, Row, contenders
 
 _LINES = (
     "A line joins one solver's plans: dashed along budgets, and solid along peak limits. Rivals "
@@ -181,14 +180,17 @@ def contests(rows: Sequence[Row]) -> dict[str, list[profiles.Result]]:
         predicted = row.record.predicted.extra_cost
         return predicted if row.record.succeeded and predicted is not None else math.inf
 
-    tried = (row for row in rows if not row.is_rival and row.record.status != Status.UNSUPPORTED)
+    tried = (row for row in contenders(rows) if not row.is_rival)
     panels = {}
     for title, panel in grouped(tried, _by_kind).items():
         entries, results = {row.entry for row in panel}, []
         cases = grouped(panel, lambda r: (r.workload, r.limit, str(r.record.config.get("cost"))))
-        for case, same in cases.items():
+        shared = {case: same for case, same in cases.items() if {r.entry for r in same} == entries}
+        if len(shared) < len(cases):
+            title += f": the {len(shared)} of {len(cases)} cases that every solver tried"
+        for case, same in shared.items():
             best = min(map(cost, same))
-            if len(entries) > 1 and {row.entry for row in same} == entries and best < math.inf:
+            if len(entries) > 1 and best < math.inf:
                 results += [
                     profiles.Result(
                         r.entry, case, r.seed, cost(r) - best, r.record.solve_cpu_seconds

@@ -4,11 +4,10 @@ import re
 import statistics
 from collections.abc import Callable, Iterable
 
-from acsolve.core.solution import Status
 from acsolve.report.cells import MISSING, error_cell, percent, seconds, size
 from acsolve.report.documents import Table
 from acsolve.report.series import grouped
-from acsolve.report.sweep.comparison import Comparison, Row
+from acsolve.report.sweep.comparison import Comparison, Row, contenders
 from acsolve.trials.record import Measured, Record
 
 LEGEND = (
@@ -77,8 +76,7 @@ def _trials(workload: str, rows: list[Row]) -> Table:
 def _summary(rows: list[Row]) -> Table:
     header = ["solver", "limit", "results", "wrong gradients", "over the cap"]
     header += ["worst peak error", "mean gap", "median solve"]
-    tried = (row for row in rows if row.record.status != Status.UNSUPPORTED)
-    entries = grouped(tried, lambda row: (row.entry, row.kind))
+    entries = grouped(contenders(rows), lambda row: (row.entry, row.kind))
     cells = [[*names, *_totals(same)] for names, same in entries.items()]
     machine = rows[0].machine
     return Table("Summary" + (machine and f" on {machine}"), header, cells, text_columns=2)
