@@ -59,16 +59,12 @@ class Score:
 
     @property
     def cpu_seconds(self) -> float | None:
-        return self._or_timeout(self.record.solve_cpu_seconds)
+        """A solve that was stopped counts for the time that it was given."""
+        return self.record.stopped_after or self.record.solve_cpu_seconds
 
     @property
     def wall_seconds(self) -> float | None:
-        return self._or_timeout(self.record.solve_seconds)
-
-    def _or_timeout(self, seconds: float | None) -> float | None:
-        """A solve that was stopped counts for the time that it was given."""
-        timeout: float | None = self.record.config.get("timeout")
-        return timeout if self.record.status == Outcome.TIMEOUT else seconds
+        return self.record.stopped_after or self.record.solve_seconds
 
 
 @dataclass(frozen=True)

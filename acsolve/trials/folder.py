@@ -39,7 +39,8 @@ class Folder:
             if not file.name.lower().endswith((".json", ".json.gz")):
                 continue
             try:
-                records[Path(file.name.removesuffix(".gz")).stem] = record.load(file)
+                # A sweep does not see a gzipped record, so a plain one of its name is the newer.
+                records.setdefault(Path(file.name.removesuffix(".gz")).stem, record.load(file))
             except InputError as error:
                 problems.append(str(error))
         return records, problems

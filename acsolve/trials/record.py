@@ -130,6 +130,11 @@ class Record(Struct, frozen=True, kw_only=True):
     def succeeded(self) -> bool:
         return self.status in ("optimal", "feasible", Outcome.MEASURED)
 
+    @property
+    def stopped_after(self) -> float | None:
+        """The seconds that it was given, if it ran out of them."""
+        return self.config.get("timeout") if self.status == Outcome.TIMEOUT else None
+
     def encode(self) -> bytes:
         """JSON with one line for each key: indenting would give a line to each step of a plan."""
         lines = (

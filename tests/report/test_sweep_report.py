@@ -150,10 +150,11 @@ def test_series_are_picked_ordered_and_renamed():
 
 def test_a_sweep_is_profiled_on_the_cases_that_every_solver_tried():
     def plan(solver, limit, cost, **fields):
-        return record(solver=solver, limit=limit, predicted=Predicted(extra_cost=cost), **fields)
+        predicted = Predicted(extra_cost=cost)
+        return record("toy", solver, limit, predicted=predicted, config={"timeout": 9}, **fields)
 
     rows = compare(
-        plan("dp", "peak=0.4", None, status="unknown"),
+        plan("dp", "peak=0.4", None, status="timeout", solve_cpu_seconds=None),
         plan("dp", "peak=0.5", 0.25),
         plan("dp", "peak=0.6", 0.0),
         plan("milp", "peak=0.4", 0.5),
@@ -163,6 +164,7 @@ def test_a_sweep_is_profiled_on_the_cases_that_every_solver_tried():
     (results,) = figures.contests(rows).values()
     expected = [("dp", math.inf), ("milp", 0), ("dp", 0.125), ("milp", 0)]
     assert [(result.series, result.distance) for result in results] == expected
+    assert [result.seconds for result in results] == [9, 0.4, 0.4, 0.4]
 
 
 def test_the_summary_counts_broken_promises():
@@ -184,6 +186,7 @@ def test_read_gives_a_frame_however_the_files_were_saved(tmp_path):
     (tmp_path / "bom.json").write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
     (tmp_path / "WIDE.JSON").write_text(text.replace(": 40,", ": 40.0,"), encoding="utf-16")
     (tmp_path / "packed.json.gz").write_bytes(gzip.compress(text.encode()))
+    (tmp_path / "bom.json.gz").write_bytes(gzip.compress(record(model="older").encode()))
     (tmp_path / "newer.json").write_text(json.dumps(json.loads(text) | {"format": 2}))
     (tmp_path / "typed.json").write_text(json.dumps(json.loads(text) | {"ops": "many"}))
     with pytest.warns(UserWarning) as warnings:

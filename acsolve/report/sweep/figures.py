@@ -180,6 +180,10 @@ def contests(rows: Sequence[Row]) -> dict[str, list[profiles.Result]]:
         predicted = row.record.predicted.extra_cost
         return predicted if row.record.succeeded and predicted is not None else math.inf
 
+    def time(row: Row) -> float | None:
+        seconds = row.record.solve_cpu_seconds
+        return row.record.stopped_after if seconds is None else seconds
+
     tried = (row for row in contenders(rows) if not row.is_rival)
     panels = {}
     for title, panel in grouped(tried, _by_kind).items():
@@ -192,10 +196,7 @@ def contests(rows: Sequence[Row]) -> dict[str, list[profiles.Result]]:
             best = min(map(cost, same))
             if len(entries) > 1 and best < math.inf:
                 results += [
-                    profiles.Result(
-                        r.entry, case, r.seed, cost(r) - best, r.record.solve_cpu_seconds
-                    )
-                    for r in same
+                    profiles.Result(r.entry, case, r.seed, cost(r) - best, time(r)) for r in same
                 ]
         panels[title] = results
     return panels
