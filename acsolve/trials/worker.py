@@ -20,6 +20,7 @@ from acsolve.trials.progress import Progress
 from acsolve.trials.record import Outcome
 
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "KINETO_LOG_LEVEL": "6"}
+_LONGEST_WAIT = 2e6  # seconds; `poll` counts milliseconds in 32 bits
 
 
 class Worker:
@@ -49,7 +50,7 @@ class Worker:
             _, connection = self._child
             with suppress(EOFError, OSError):
                 connection.send(rounds)
-                if connection.poll(timeout):
+                if _answers(connection, timeout):
                     return dict(connection.recv())
             self.stop()
         return {}
@@ -72,7 +73,7 @@ class Worker:
         state, deadline = Progress.first(trial), None
         with suppress(ConnectionError):  # a child that has died shows below
             connection.send(trial)
-        while connection.poll(deadline and max(0.0, deadline - time.monotonic())):
+        while _answers(connection, deadline and max(0.0, deadline - time.monotonic())):
             try:
                 message: Progress | InputError = connection.recv()
             except (EOFError, OSError):
@@ -88,6 +89,11 @@ class Worker:
             deadline = deadline or (timeout and time.monotonic() + timeout)
         self.stop()
         return state.failed(Outcome.TIMEOUT, f"stopped after {timeout:g} s")
+
+
+def _answers(connection: Connection, seconds: float | None) -> bool:
+    """Wait for a message. A time-out of many weeks, such as 1e9 seconds, stands for none."""
+    return connection.poll(None if seconds is None or seconds > _LONGEST_WAIT else seconds)
 
 
 def _start() -> tuple[subprocess.Popen[bytes], Connection]:

@@ -32,7 +32,7 @@ def is_running(pid):
 
 
 def test_a_stored_graph_is_planned_and_nothing_else_is_written(desk):
-    shown = desk.run(GRAPH, "solver=mincut", "budget=0.3", "out=é (1)").stdout
+    shown = desk.run(GRAPH, "solver=mincut", "budget=0.3", "out=é (1)", "timeout=1e9").stdout
     (record,) = desk.records("é (1)")
     assert desk.listing() == ["chain.json", "é (1)"]
     assert record["status"] in shown and record["measured"]["peak_bytes"] is None
