@@ -21,7 +21,8 @@ from acsolve.trials.sweep import listed_values
 QUICK_GRAPHS = 6
 QUICK_SHARE = 0.75  # of the graphs, the smallest first, over which those are spread
 
-_WORK: dict[str, Any] = {"effort": 1.0, "time_limit": None}  # options that every solver has
+# Options that every solver has. A plugin's own field of the same name takes the place of one.
+_WORK: dict[str, Any] = {"effort": 1.0, "time_limit": None}
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ class Entry:
             raise InputError(
                 f"{solver} is a rival, not a solver: run it with python -m acsolve.run"
             )
-        defaults, given = _WORK | solver_options(solver), _options(listed)
+        own, given = solver_options(solver), _options(listed)
+        defaults = _WORK | own
         for key in given:
             check_choice(f"option of {solver}", key, defaults)
         # Even the default seed sets an entry apart from the one that runs under several.
         shown = (k for k in sorted(given) if given[k] != defaults[k] or (k == "seed" and seeds > 1))
-        options = _WORK | plain_options(solver) | given
-        effort, time_limit = map(options.pop, _WORK)
+        options = plain_options(solver) | {key: given[key] for key in given if key in own}
+        effort, time_limit = (v if k in own else given.get(k, v) for k, v in _WORK.items())
         check_work(effort, time_limit)
         registry.get(solver, **options)
         seeded = "seed" in options and "seed" not in given and seeds > 1

@@ -34,7 +34,8 @@ class Folder:
         """The records by name, and a line about each JSON file that is not a sound one."""
         if not self.path.is_dir():
             raise InputError(f"{self.path}: is not a folder")
-        records, problems = {}, []
+        records: dict[str, Record] = {}
+        problems = []
         for file in sorted(self.path.glob("[!.]*")):
             if not file.name.lower().endswith((".json", ".json.gz")):
                 continue

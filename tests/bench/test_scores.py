@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+from dataclasses import dataclass
 
 import pytest
 
@@ -9,6 +10,8 @@ from acsolve.bench import results
 from acsolve.bench.entries import Entry, quick_graphs, select_cases
 from acsolve.bench.scores import Score, leaderboard, within_time
 from acsolve.corpus import Case
+from acsolve.solvers import registry
+from acsolve.solvers.builtin.xla import Xla
 from acsolve.trials.record import Predicted, Record, StoredPlan
 
 LOOSE = Case("g", "loose", 900, (0,), best=0.02, bound=0.01)
@@ -77,6 +80,16 @@ def test_an_entry_is_named_by_what_is_not_at_its_default():
     (named,) = Entry.parse("anneal:seed=7", seeds=2).runs
     assert named.solver == {"name": "anneal", "seed": 7}
     assert Entry.parse("anneal:seed=0", seeds=2).name != Entry.parse("anneal", seeds=2).name
+
+
+def test_a_plugins_own_time_limit_reaches_it(monkeypatch):
+    @dataclass(frozen=True)
+    class Timed(Xla):
+        time_limit: float = 60.0
+
+    monkeypatch.setattr(registry, "_load", lambda name: Timed)
+    (run,) = Entry.parse("timed:time_limit=3,effort=2").runs
+    assert (run.make_solver(), run.effort) == (Timed(3), 2)
 
 
 def test_a_run_from_earlier_is_held_to_this_commands_time_out():
