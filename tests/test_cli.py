@@ -88,6 +88,15 @@ def test_a_trial_is_shown_with_its_own_plan(cli, tmp_path):
     assert "tiny milp: optimal" in (tmp_path / "explain.html").read_text("utf-8")
 
 
+def test_a_trial_of_a_recorded_plan_leaves_it_to_pytorch(cli, tmp_path):
+    graph = acsolve.load(tmp_path / "one.log")
+    graph.save(tmp_path / "kept.json")
+    plans = (StoredPlan("kept.json", graph.recorded.schedule),)
+    trial = Record(model="m", solver="recorded", status="feasible", plans=plans)
+    (tmp_path / "rival.json").write_bytes(trial.encode())
+    assert row(cli("explain rival.json --index 0")[1], "PyTorch, recorded at budget 0.5")
+
+
 def test_a_trials_plan_has_one_cost_although_its_graph_was_rewritten(cli, tmp_path):
     graph = transformer(2)
     own = acsolve.simulate(graph, acsolve.schedule_from_saved(graph, ())).extra_cost

@@ -61,10 +61,11 @@ def _summary(record: Record) -> Iterator[str]:
         yield record.reason
     if (predicted := record.predicted).extra_cost is not None:
         bound = f", lower bound {percent(predicted.lower_bound)}"
+        solved = f", solved in {seconds(record.solve_seconds)}"
         yield (
             f"Extra cost {percent(predicted.extra_cost)} ({record.cost_model or 'as stored'})"
             f"{bound * (predicted.lower_bound is not None)}; "
-            f"{record.ops} ops, solved in {seconds(record.solve_seconds)}"
+            f"{record.ops} ops{solved * (record.solve_seconds is not None)}"
         )
     if predicted.split:
         yield f"It runs in {predicted.split}"

@@ -25,6 +25,7 @@ from acsolve.report.console import print_table, say
 from acsolve.report.explain import terminal
 from acsolve.report.explain.explanation import Explanation, WholeStep, explain
 from acsolve.trials import record
+from acsolve.trials.rivals import RECORDED
 
 
 def run(options: Namespace) -> None:
@@ -114,7 +115,7 @@ def _trial(found: record.Record, path: Path, notes: list[str]) -> list[load.Entr
     def entry(index: int, plan: record.StoredPlan) -> load.Entry:
         def read(_: object) -> Graph:
             graph = load.load(path.parent / plan.graph)
-            if plan.schedule is None:
+            if plan.schedule is None or found.solver == RECORDED:  # the graph has that plan
                 return graph
             with located(str(path)):
                 planned = Recorded(
