@@ -154,6 +154,6 @@ def load(path: PathLike) -> Record:
         raise NotARecord(f"{path}: is not a trial record")
     with located(str(path)):
         version = document.get("format")
-        if isinstance(version, int | float) and version > FORMAT_VERSION:
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(f"has format {version}, newer than {FORMAT_VERSION}: upgrade acsolve")
-        return msgspec.convert(document, Record, strict=False)
+        return msgspec.convert(document, Record)

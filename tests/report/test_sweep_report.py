@@ -184,7 +184,7 @@ def test_the_summary_counts_broken_promises():
 def test_read_gives_a_frame_however_the_files_were_saved(tmp_path):
     text = record(model="modèle").encode().decode()
     (tmp_path / "bom.json").write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
-    (tmp_path / "WIDE.JSON").write_text(text.replace(": 40,", ": 40.0,"), encoding="utf-16")
+    (tmp_path / "WIDE.JSON").write_text(text, encoding="utf-16")
     (tmp_path / "packed.json.gz").write_bytes(gzip.compress(text.encode()))
     (tmp_path / "bom.json.gz").write_bytes(gzip.compress(record(model="older").encode()))
     (tmp_path / "newer.json").write_text(json.dumps(json.loads(text) | {"format": 2}))
