@@ -34,10 +34,14 @@ class Folder:
         """The records by name, and a line about each JSON file that is not a sound one."""
         if not self.path.is_dir():
             raise InputError(f"{self.path}: is not a folder")
-        records, problems = {}, []
-        for file in sorted(self.path.glob("[!.]*.json")):
+        records: dict[str, Record] = {}
+        problems = []
+        for file in sorted(self.path.glob("[!.]*")):
+            if not file.name.lower().endswith((".json", ".json.gz")):
+                continue
             try:
-                records[file.stem] = record.load(file)
+                # A sweep does not see a gzipped record, so a plain one of its name is the newer.
+                records.setdefault(Path(file.name.removesuffix(".gz")).stem, record.load(file))
             except InputError as error:
                 problems.append(str(error))
         return records, problems
@@ -73,7 +77,7 @@ class Folder:
 
     def save_graph(self, graph: Graph, name: str) -> str:
         """Store a graph of the claimed trial `name` once for all trials. Gives its place."""
-        place = f"graphs/{hashlib.sha256(msgspec.json.encode(graph)).hexdigest()[:16]}.json"
+        place = f"graphs/{digest_of(graph)}.json"
         if not (self.path / place).exists():
             (self.path / place).parent.mkdir(exist_ok=True)
             graph.save(self._work / name)
@@ -84,3 +88,7 @@ class Folder:
     def _work(self) -> Path:
         """Holds the locks, and files until they are whole, so a kill leaves no scrap in sight."""
         return self.path / ".work"
+
+
+def digest_of(graph: Graph) -> str:
+    return hashlib.sha256(msgspec.json.encode(graph)).hexdigest()[:16]

@@ -119,6 +119,7 @@ class Record(Struct, frozen=True, kw_only=True):
     plans: tuple[StoredPlan, ...] = ()
     method: int = 1  # the version of the way in which it was measured
     gradient_reference: str = ""  # the run that `measured.gradient_error` compares with
+    graph_digest: str = ""  # of a stored graph, since its file may change between two sweeps
 
     @property
     def overcounts_flops(self) -> bool:
@@ -128,6 +129,11 @@ class Record(Struct, frozen=True, kw_only=True):
     @property
     def succeeded(self) -> bool:
         return self.status in ("optimal", "feasible", Outcome.MEASURED)
+
+    @property
+    def stopped_after(self) -> float | None:
+        """The seconds that it was given, if it ran out of them."""
+        return self.config.get("timeout") if self.status == Outcome.TIMEOUT else None
 
     def encode(self) -> bytes:
         """JSON with one line for each key: indenting would give a line to each step of a plan."""
