@@ -49,14 +49,14 @@ def within_share(variants: Variants, share: Share, solve: Solve) -> Plan:
     splits = variants.splits
     if splits is None or one_form.fits_plainly(variants, variants.plainest, share):
         return one_form.within_share(variants, share, solve)
-    whole, base = _whole(variants), variants.graph(Variant()).base_cost
+    base = variants.graph(Variant()).base_cost
     plans: list[Plan] = []
-    bounds, declined = [_bound(whole, share)], list[str]()
+    bounds, declined = [_bound(variants, share)], list[str]()
 
     def best() -> float:
         return min((_rank(plan) for plan in plans if plan.found), default=math.inf)
 
-    waiting: list[Candidate] = [(bounds[0], partial(one_form.within_share, whole, share, solve))]
+    waiting: list[Candidate] = [(bounds[0], partial(one_form.within_share, variants, share, solve))]
     if bounds[0] <= base * (1 + _WORTH_BATCHES):
         plans.append(waiting.pop()[1]())
     if best() > base * (1 + _WORTH_BATCHES):
@@ -69,7 +69,7 @@ def within_share(variants: Variants, share: Share, solve: Solve) -> Plan:
             plans.append(search())
     if best() > base * (1 + _WORTH_TILES):
         declined += splits.tiles().declined
-        for tiled in _tiled(whole, share):
+        for tiled in _tiled(variants, share):
             bounds.append(_bound(tiled, share))
             if bounds[-1] * (1 + _GAIN) < best():
                 plans.append(_with_fewest_tiles(one_form.within_share(tiled, share, solve), share))
@@ -86,10 +86,9 @@ def lowest(variants: Variants, solve: Solve) -> Plan:
     """The plan with the lowest peak that can be found."""
     if (splits := variants.splits) is None:
         return one_form.lowest(variants, solve)
-    whole, tiles, batches = _whole(variants), splits.tiles(), splits.batches()
-    forms = [whole]
+    tiles, batches, forms = splits.tiles(), splits.batches(), [variants]
     if tiles.regions:
-        forms.append(_with_tiles(whole, tuple(region.counts[-1] for region in tiles.regions)))
+        forms.append(_with_tiles(variants, tuple(region.counts[-1] for region in tiles.regions)))
     waiting = [(_floor(form), partial(one_form.lowest, form, solve)) for form in forms]
     for region in batches.regions:
         count = region.counts[-1]
@@ -136,8 +135,7 @@ def least_cost(plan: Plan, share: Share) -> float:
     """No plan within `share` costs less, unless it is split further than `plan` is."""
     if plan.variant.is_split:
         return plan.variants.graph(Variant()).base_cost
-    form = Variant(unmasked=plan.variant.unmasked)
-    return one_form.least_cost(replace(plan.variants, form=form), share)
+    return one_form.least_cost(plan.variants, share)
 
 
 def _of(variants: Variants, plan: Plan, declined: list[str], compared: bool) -> Plan:
@@ -146,11 +144,6 @@ def _of(variants: Variants, plan: Plan, declined: list[str], compared: bool) -> 
     if compared and solution.status is Status.OPTIMAL:
         solution = replace(solution, status=Status.FEASIBLE)
     return replace(plan, variants=variants, solution=solution, declined=(*declined, *plan.declined))
-
-
-def _whole(variants: Variants) -> Variants:
-    assert variants.splits is not None
-    return replace(variants, form=Variant(unmasked=variants.splits.unmasks()))
 
 
 def _bound(form: Variants, share: Share) -> float:
@@ -222,7 +215,7 @@ def _batched(variants: Variants, share: Share, solve: Solve) -> list[Candidate]:
     room = share.forward - _around(variants, counts[0])
     if room <= 0:
         return []
-    graph, schedule, _ = variants.plain_run(_whole(variants).plainest)
+    graph, schedule, _ = variants.plain_run(variants.plainest)
     activations = max(Footprint.of(graph, schedule))
     enough = next((i for i, n in enumerate(counts) if activations <= n * room), len(counts) - 1)
     candidates: list[Candidate] = []

@@ -79,7 +79,7 @@ class Plan:
         if splits is None:
             return ()
         found = []
-        if variant.unmasked or (body and splits.unmasks()):
+        if self.variants.form.unmasked:
             found.append("Attention is causal, so it runs with no mask of length x length.")
         for region, count in zip(
             splits.tiles().regions if variant.tiles else (), variant.tiles, strict=True

@@ -45,7 +45,6 @@ class Offer(NamedTuple):
 class Splits:
     """The rewrites beyond the loss. Each takes a search, which runs when it is first asked for."""
 
-    unmasks: Callable[[], bool]  # whether there is a causal mask to drop
     tiles: Callable[[], Offer]
     batches: Callable[[], Offer]  # of one region at most
     body: Callable[[int], "Variants"]  # the step on one of that many micro-batches

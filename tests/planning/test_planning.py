@@ -117,7 +117,7 @@ def test_a_micro_batch_is_planned_again_when_its_loop_takes_a_little_more_than_i
         return Graph((loop, Op("boundary", pinned="caller")), (), 1), Ports((), (), ())
 
     offer = Offer((Region("The batch", (64,)),))
-    splits = Splits(lambda: False, Offer, lambda: offer, lambda _: variants(8))
+    splits = Splits(Offer, lambda: offer, lambda _: variants(8))
     plan = planned(StepGraph(), [Variants(lower, splits=splits)], 750).plans[0]
     assert plan.found and plan.variant.batches == 64 and plan.solution.peak_bytes == 655
 

@@ -88,3 +88,12 @@ def test_a_hugging_face_model_trains_in_less_memory_than_its_mask(padded, dynami
     torch.testing.assert_close(*(torch.autograd.grad(f(tokens), weights) for f in (step, loss)))
     assert report(step).plans[0].variant.unmasked and not report(step).plans[0].variant.is_split
     assert peak_of(step, model, tokens) <= 4 * 2**20 < 1500 * 1500 * 4
+
+
+def test_a_causal_mask_is_dropped_even_where_memory_is_ample():
+    def loss(x):
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), ones().tril()).square().sum()
+
+    step, x = planned(loss, peak="1GB"), torch.randn(2, 2, LENGTH, 8, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (step, loss)))
+    assert report(step).plans[0].variant.unmasked and report(step).extra_cost == 0

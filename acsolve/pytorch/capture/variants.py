@@ -55,6 +55,7 @@ def variants_of(
             f"the size of {joint.shapes.unbounded[0]} depends on data, so the limit holds only "
             f"while it is at most {UNBOUNDED_SIZE}: bound it with torch._check"
         )
+    rewrites = chunk == "auto" and limit.kind == "peak"
     variants = Variants(
         lower,
         tuple(counts),
@@ -69,7 +70,9 @@ def variants_of(
         warnings=tuple(warnings),
         small_pool=lambda variant: joint.extraction(variant, sizes, probing).small_pool,
         freed=freed,
-        splits=_splits(joint, options, most) if chunk == "auto" and limit.kind == "peak" else None,
+        splits=_splits(joint, options, most) if rewrites else None,
+        # Even where memory is ample, since a kernel that is told so skips half of its work.
+        form=Variant(unmasked=rewrites and joint.unmasked is not joint.module),
     )
     return variants if joint.origin.whole else variants.among_others()
 
@@ -96,7 +99,7 @@ def _splits(joint: Joint, options: Options, most: int) -> Splits:
         inside, rounds = replace(options, offload=None), min(most, _MOST_ROUNDS // count)
         return variants_of(joint.body(count), inside, {}, most=rounds)
 
-    return Splits(lambda: joint.unmasked is not joint.module, cache(tiles), cache(batches), body)
+    return Splits(cache(tiles), cache(batches), body)
 
 
 def _dividing(rows: int) -> tuple[int, ...]:
