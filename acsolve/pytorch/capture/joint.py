@@ -24,6 +24,7 @@ from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.fx.shapes import Shapes
 from acsolve.pytorch.fx.values import Sizes, form, tensors_of
 from acsolve.pytorch.passes import PASSES
+from acsolve.pytorch.passes.flash import with_flash_attention
 from acsolve.pytorch.passes.in_place import running_in_place
 from acsolve.pytorch.passes.masks import without_causal_masks
 from acsolve.pytorch.passes.prepare import Setting
@@ -212,8 +213,9 @@ class Joint:
         )
 
     def _unmasked(self, module: fx.GraphModule) -> fx.GraphModule:
-        graph = without_causal_masks(module.graph)
-        return module if graph is None else as_module(module, graph, 1, self.fused)
+        if (graph := without_causal_masks(module.graph)) is None:
+            return module
+        return as_module(module, with_flash_attention(graph), 1, self.fused)
 
     def _finished(self, graph: fx.Graph) -> fx.GraphModule:
         return as_module(self.module, graph, 1, self.fused)
