@@ -8,12 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import acsolve
 from acsolve.core.allocator import MIB
 from acsolve.pytorch.backend import named_backend
+from acsolve.pytorch.chunking.loop import _add_product
 from acsolve.pytorch.cuda.arena import arena_of
 from acsolve.pytorch.explain import report
+from acsolve.trials import models
 from experiments import card
 
 BACKENDS = ["aot_eager", "inductor"]
@@ -236,6 +239,30 @@ def test_a_causal_mask_that_is_larger_than_the_cap_is_never_made(dtype):
         train(step, layer, x)
     assert "no mask of length x length" in acsolve.explain(step)
     assert_right_values(step, x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("peak", "dynamic"), [("4GiB", True), ("150MiB", False)])
+def test_attention_with_no_more_mask_gets_the_flash_kernel(backend, peak, dynamic, quick_inductor):
+    sizes = {"layers": 2, "width": 256, "mlp_width": 512, "heads": 4, "kv_heads": 2}
+    work = models.build("llama", device="cuda", dtype="bfloat16", batch=8, length=2048, **sizes)
+    step = acsolve.compile(work.model, peak=peak, backend=backend, dynamic=dynamic, effort=0.1)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        step(*work.inputs).backward()
+        assert_right_values(step, *work.inputs)
+    [plan] = report(step).plans
+    kernels = {op.target for op in (plan.body or plan).graph.ops if "attention" in op.target}
+    assert kernels and all("flash" in kernel for kernel in kernels)
+
+
+def test_a_chunked_loss_sums_its_16_bit_products_with_no_temporary():
+    left, right = (torch.randn(n, 512, device="cuda").bfloat16() for n in (8192, 1024))
+    total = torch.full((8192, 1024), torch.nan, device="cuda")
+    _add_product(total, True, left, right.T)
+    assert card.peaks(lambda: _add_product(total, False, left, right.T)).allocated == 0
+    if not card.IS_NULL:
+        wanted = 2 * left.double() @ right.double().T
+        torch.testing.assert_close(total.double(), wanted, rtol=1e-4, atol=1e-3)
 
 
 def test_the_small_tensors_of_a_micro_batch_are_part_of_the_cap():

@@ -11,7 +11,8 @@ from acsolve.pytorch.chunking.program import neutral, read
 from acsolve.pytorch.chunking.rows import Combine
 from acsolve.pytorch.chunking.runner import runnable
 
-# A 16-bit product is added to its float32 total in this many blocks, to keep the temporaries small.
+# Where no kernel adds a 16-bit product to a float32 total, that is done in this many blocks, to
+# keep the temporaries small.
 PRODUCT_BLOCKS = 16
 
 _LIBRARY = torch.library.Library("acsolve", "FRAGMENT")
@@ -98,7 +99,16 @@ def _fold(total: Tensor, combine: Combine, first: bool, *share: Tensor) -> None:
 def _add_product(total: Tensor, first: bool, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right, beta=0 if first else 1)
-        return
-    blocks = (tensor.tensor_split(PRODUCT_BLOCKS, dim=-2) for tensor in (total, left))
-    for block, part in zip(*blocks, strict=True):
-        (block.copy_ if first else block.add_)(part @ right)
+    elif has_widening_product(total.device, total.dim()):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if first else 1, out=total)
+    else:
+        blocks = (tensor.tensor_split(PRODUCT_BLOCKS, dim=-2) for tensor in (total, left))
+        for block, part in zip(*blocks, strict=True):
+            (block.copy_ if first else block.add_)(part @ right)
+
+
+def has_widening_product(device: torch.device, rank: int) -> bool:
+    """Whether one kernel adds a 16-bit product to a float32 total. cuBLAS has one, from Ampere."""
+    if device.type != "cuda" or rank != 2 or torch.version.hip:
+        return False
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)

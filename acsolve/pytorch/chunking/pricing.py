@@ -15,7 +15,7 @@ from acsolve.lowering.facts import Work, allocated
 from acsolve.pytorch import compat
 from acsolve.pytorch.capture.extract import work_of
 from acsolve.pytorch.chunking.compat import no_autocast
-from acsolve.pytorch.chunking.loop import PRODUCT_BLOCKS, chunk_loop
+from acsolve.pytorch.chunking.loop import PRODUCT_BLOCKS, chunk_loop, has_widening_product
 from acsolve.pytorch.chunking.nodes import value
 from acsolve.pytorch.chunking.program import read
 from acsolve.pytorch.chunking.runner import generated
@@ -123,7 +123,7 @@ def _fold(total: Layout, left: Layout, right: Layout | None = None) -> Work:
         for factor in (left, right)
         if 0 in factor.stride or 1 not in factor.stride[-2:]
     )
-    if left.dtype == total.dtype:
+    if left.dtype == total.dtype or has_widening_product(total.device, len(total.shape)):
         return Work(flops, moved, copies, half=left.dtype.itemsize <= 2)
     # A block's product, its copy in float32, and the kernel's own float32 total.
     block = total.extent // total.shape[-2] * -(-total.shape[-2] // PRODUCT_BLOCKS)
