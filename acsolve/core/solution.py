@@ -47,7 +47,8 @@ class Solution:
         if self.limit_bytes is not None:
             message += f" with a {self.kind} of {format_bytes(self.limit_bytes)} or less"
         if self.lowest_bytes is not None:
-            message += f": the lowest is {format_bytes(self.lowest_bytes)} ({self.lowest_bytes} B)"
+            sizes = format_bytes(self.lowest_bytes), f"{self.lowest_bytes} B"
+            message += f": the lowest is {sizes[0]}" + f" ({sizes[1]})" * (sizes[0] != sizes[1])
             if self.kind == "peak":
                 message += f", at {self.peak_op}"
         if self.reason:

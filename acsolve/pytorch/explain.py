@@ -63,7 +63,8 @@ def _graph_lines(plan: Plan, alone: bool) -> Iterator[str]:
     graph, solution = plan.graph, plan.solution
     proved = solution.status is Status.OPTIMAL and solution.scope
     status = f"{solution.status} among {solution.scope}" if proved else solution.status
-    yield f"solver {solution.solver}, cost {graph.cost_model}: {status}, {solution.seconds:.2f} s"
+    solver = f"solver {solution.solver}" if solution.solver else "no solver needed"
+    yield f"{solver}, cost {graph.cost_model}: {status}, {solution.seconds:.2f} s"
     if solution.schedule is not None:
         yield from _memory(plan)
         yield _recomputed(graph, solution.schedule)
@@ -103,7 +104,8 @@ def _recomputed(graph: Graph, schedule: Schedule) -> str:
     kinds = Counter(name.removesuffix(".default").removesuffix(".Tensor") for name in names)
     listed = [f"{count} {kind}" for kind, count in kinds.most_common(_KINDS_SHOWN)]
     listed += ["..."] * (len(kinds) > _KINDS_SHOWN)
-    return f"recomputes {kinds.total()} ops: {', '.join(listed)}" if kinds else "recomputes nothing"
+    ops = f"{kinds.total()} op{'s' * (kinds.total() > 1)}"
+    return f"recomputes {ops}: {', '.join(listed)}" if kinds else "recomputes nothing"
 
 
 def _cost(extra: float, bound: float) -> str:

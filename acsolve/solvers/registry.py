@@ -30,6 +30,10 @@ def get(solver: str | Solver, **options: object) -> Solver:
         return get(factory(**options))
     except TypeError as error:
         raise InputError(f"solver {solver!r} does not take these options: {error}") from error
+    except InputError:
+        raise
+    except ValueError as error:  # how a plugin usually refuses a value
+        raise InputError(f"solver {solver!r} refuses these options: {error}") from error
 
 
 def name_of(solver: str | Solver) -> str:

@@ -164,3 +164,10 @@ def test_on_inductor_later_plans_hold_at_other_lengths():
         assert peak_of(step, model, batch.detach().requires_grad_()) <= cap
         peak_of(right, right, batch)
         torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, right)))
+
+
+def test_explain_names_no_line_of_acsolves_own_for_a_block_of_pytorchs():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    step = planned(nn.TransformerEncoder(layer, 2), peak="1GB", **QUICK)
+    step(torch.randn(4, 8, 16)).sum().backward()
+    assert "driver.py" not in (text := acsolve.explain(step)) and "solver ," not in text

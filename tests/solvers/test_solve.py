@@ -16,7 +16,7 @@ from acsolve import (
     simulate,
     solve,
 )
-from acsolve.solvers import SAVED_SETS, Answer
+from acsolve.solvers import SAVED_SETS, Answer, registry
 from acsolve.solvers.conformance.graphs import plain_graph, training_graph
 from acsolve.solvers.conformance.oracles import best_for_budget, best_for_peak
 
@@ -139,3 +139,12 @@ def test_looking_up_solvers_loads_no_back_end():
         "print({'torch', 'ortools', 'pulp', 'numba', 'scipy', 'networkx'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_plugin_that_refuses_a_value_is_named(monkeypatch):
+    def picky(stride):
+        raise ValueError("stride must be positive")
+
+    monkeypatch.setattr(registry, "_load", lambda name: picky)
+    with pytest.raises(InputError, match=r"'picky' refuses .* stride must be positive"):
+        registry.get("picky", stride=0)

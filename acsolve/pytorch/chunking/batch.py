@@ -78,8 +78,8 @@ def _obstacle(graph: Graph) -> str:
         return "its sizes are dynamic. Pad the inputs to a few sizes, and pass dynamic=False."
     if len(tangents) != 1 or count(shape(tangents[0])) != 1:
         return (
-            "the graph returns more than one number that has a gradient. Return only the loss, "
-            "with no graph break before it."
+            "the graph returns more than one number that has a gradient. Compile a function that "
+            "returns only the loss, with no graph break and no blocks."
         )
     return ""
 

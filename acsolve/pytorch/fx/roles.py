@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ _PURE_HIGHER_ORDER = (
 )
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _FRAME = re.compile(r'(?:[^"]*[/\\])?([^"]*)", line (\d+)')
+_OWN_CODE = str(Path(__file__).parents[1])  # the only frame, where a block is one of PyTorch's own
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -228,7 +230,8 @@ def descriptions(module: fx.GraphModule) -> list[Any]:
 
 def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that the node was traced at, as `model.py:12`."""
-    frame = _FRAME.match((node.meta.get("stack_trace") or "").rpartition('File "')[2])
+    innermost = (node.meta.get("stack_trace") or "").rpartition('File "')[2]
+    frame = None if innermost.startswith(_OWN_CODE) else _FRAME.match(innermost)
     return ":".join(frame.groups()) if frame else ""
 
 

@@ -102,7 +102,7 @@ class Comparison:
     def notes(self) -> list[str]:
         """What a reader must know before comparing any two figures."""
         stale = sum(row.record.overcounts_flops for row in self.rows)
-        note = f"acsolve 0.1.0 counted too many FLOPs in {stale} per-layer trials: sweep again."
+        note = f"An earlier method counted too many FLOPs in {stale} per-layer trials: sweep again."
         return self._machine_notes() + self.time_notes() + [note] * bool(stale)
 
     def time_notes(self) -> list[str]:
