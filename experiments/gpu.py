@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch._functorch.config
 
@@ -39,7 +40,8 @@ LLAMA: dict[str, Any] = {
 # Seconds from the start. A step that is not ready in time gets an empty row.
 TESTS_HOLD_UP, READY_BY, DONE_BY = 150, 420, 510
 ROUNDS = 5
-TOLERANCE = 0.05  # between the two sides' losses, and their gradients' norms, in bfloat16
+TOLERANCE = 0.05  # between the two sides' losses, and each of their gradients, in bfloat16
+SAMPLED = 251  # one in so many of a gradient's elements is compared
 # The bandwidth is declared, so that a card gets the plan that was rehearsed.
 HOST = {"offload": "16GiB", "offload_bandwidth": "25GB"}
 
@@ -79,7 +81,7 @@ CONTESTS = {
 }
 HEADER = (
     *("Contest", "Step", "Cap (MiB)", "Allocated (MiB)", "Reserved (MiB)", "Planned extra cost"),
-    *("Split", "Offloaded (MiB)", "Step time (ms)", "Loss", "Gradient norm"),
+    *("Split", "Offloaded (MiB)", "Step time (ms)", "Loss", "Gradient error"),
 )
 METHOD = f"""\
 The model has {{layers}} layers and {{parameters:.2f}} billion bfloat16 parameters. Each contest \
@@ -95,7 +97,12 @@ class Seen(NamedTuple):
     parameters: int
     peaks: card.Peaks
     plan: Predicted
-    values: tuple[float, float]  # the loss and the gradients' norm
+    loss: float
+    gradients: list[np.ndarray]  # a sample of each
+
+    def gradient_error(self, other: "Seen") -> float:
+        found, wanted = ([*map(torch.from_numpy, seen.gradients)] for seen in (self, other))
+        return measure.gradient_error(found, wanted)
 
 
 # In each step's own process
@@ -155,13 +162,13 @@ def observe() -> Seen:
     loss, weights = float(_step()), list(_step.model.parameters())
     most = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     peaks = card.Peaks(*(now - then for now, then in zip(most, _step.before, strict=True)))
-    norm = math.hypot(*(float(weight.grad.float().norm()) for weight in weights))
+    gradients = [weight.grad.flatten()[::SAMPLED].float().cpu().numpy() for weight in weights]
     _step.leave_card()
     plan = Predicted()
     if _step.cap is not None:
         found = report(_step.forward)
         plan = Predicted(extra_cost=found.extra_cost, **training.levers(found))
-    return Seen(sum(weight.numel() for weight in weights), peaks, plan, (loss, norm))
+    return Seen(sum(weight.numel() for weight in weights), peaks, plan, loss, gradients)
 
 
 def take_turn() -> float:
@@ -176,12 +183,13 @@ def take_turn() -> float:
 class Side:
     """A step in a process of its own, and what has been seen of it."""
 
-    def __init__(self, name: str, layers: int, cap: int | None = None) -> None:
-        self.name, self.cap, self.failure = name, cap, ""
+    def __init__(self, name: str, layers: int, rival: "Side | None" = None) -> None:
+        self.name, self.rival, self.failure = name, rival and rival.seen, ""
+        self.cap = self.rival.peaks.reserved if self.rival else None
         self.seen: Seen | None = None
         self.times: list[float] = []
         self.pool = multiprocessing.get_context("spawn").Pool(1)
-        self.begun = self.pool.apply_async(begin, (name, layers, cap))
+        self.begun = self.pool.apply_async(begin, (name, layers, self.cap))
 
     def ask(self, function: Callable[[], Any], by: float) -> Any:
         return None if self.failure else self.wait(self.pool.apply_async(function), by)
@@ -203,7 +211,7 @@ class Tests:
     """The CUDA tests, which run while the rivals compile."""
 
     def __init__(self, output: Any) -> None:
-        workers = ["-n", "6"] if find_spec("xdist") and not card.IS_NULL else []
+        workers = ["-n", "10"] if find_spec("xdist") and not card.IS_NULL else []
         command = [sys.executable, "-m", "pytest", "-q", "tests/cuda", *workers]
         self.output, self.process = (
             output,
@@ -247,7 +255,7 @@ def compete(names: Sequence[str], layers: int, tests: Tests | None) -> list[Side
     theirs = observed([Side(name, layers) for name in names])
     if tests:
         tests.wait(TESTS_HOLD_UP)
-    ours = observed([Side(s.name, layers, s.seen.peaks.reserved) for s in theirs if s.seen])
+    ours = observed([Side(s.name, layers, s) for s in theirs if s.seen])
     if tests:
         tests.wait(READY_BY)
         tests.stop()
@@ -277,18 +285,19 @@ def row(side: Side) -> list[object]:
     if card.IS_NULL or not side.times:
         return [*cells, "-", "-", "-"]
     seconds, spread = lineup.median_and_spread(side.times)
-    values = (f"{value:.4f}" for value in side.seen.values)
-    return [*cells, f"{1e3 * seconds:.1f} ±{1e3 * spread / 2:.1f}", *values]
+    error = f"{side.seen.gradient_error(side.rival):.1e}" if side.rival else "-"
+    return [*cells, f"{1e3 * seconds:.1f} ±{1e3 * spread / 2:.1f}", f"{side.seen.loss:.4f}", error]
 
 
 def faults(sides: Sequence[Side]) -> list[str]:
     found = [f"`{side.name}`: {side.failure}" for side in sides if side.failure]
-    theirs = {side.name: side.seen for side in sides if side.cap is None}
     for side in sides:
-        if side.cap is None or side.seen is None or (rival := theirs[side.name]) is None:
+        if side.seen is None or side.rival is None:
             continue
-        pairs = zip(side.seen.values, rival.values, strict=True)
-        agrees = card.IS_NULL or all(math.isclose(*pair, rel_tol=TOLERANCE) for pair in pairs)
+        agrees = card.IS_NULL or (
+            math.isclose(side.seen.loss, side.rival.loss, rel_tol=TOLERANCE)
+            and side.seen.gradient_error(side.rival) <= TOLERANCE
+        )
         checks = {
             "went over its cap": side.seen.peaks.reserved <= side.cap,
             "did not use the lever that this is to try": CONTESTS[side.name].must(side.seen.plan),

@@ -79,7 +79,7 @@ def training_run(model, wrap, batches):
         loss.backward()
         gradients = {name: p.grad for name, p in model.named_parameters()}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        seen.append((loss.detach(), gradients, buffers, batch, torch.rand(3)))
+        seen.append((loss.detach(), gradients, buffers, batch, torch.rand(3, device=batch.device)))
     return seen
 
 

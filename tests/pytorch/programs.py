@@ -45,7 +45,7 @@ class NoisyBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context, grad):
-        return grad * (1 + torch.rand(grad.shape))
+        return grad * (1 + torch.rand(grad.shape, device=grad.device))
 
 
 def selective(policy):
@@ -95,8 +95,8 @@ def broken(m, x):
 
 
 def unused_draw(m, x):
-    torch.rand(5)
-    return x * torch.rand(WIDTH)
+    torch.rand(5, device=x.device)
+    return x * torch.rand(WIDTH, device=x.device)
 
 
 def region(m, x, **options):
@@ -115,9 +115,9 @@ INGREDIENTS = {
     "channel_dropout": lambda m, x: F.dropout1d(x.t(), 0.3).t().sin(),
     "equal_draws": lambda m, x: x * torch.randn_like(x) + x.sin() * torch.randn_like(x),
     "exponential": lambda m, x: x * torch.empty_like(x).exponential_(),
-    "uniform": lambda m, x: x * torch.empty(ROWS, WIDTH).uniform_(),
+    "uniform": lambda m, x: x * torch.empty(ROWS, WIDTH, device=x.device).uniform_(),
     "bernoulli": lambda m, x: x * torch.bernoulli(torch.full_like(x, 0.7)),
-    "shuffle": lambda m, x: x[torch.randperm(ROWS)].cos(),
+    "shuffle": lambda m, x: x[torch.randperm(ROWS, device=x.device)].cos(),
     "multinomial": lambda m, x: x * x.gather(1, torch.multinomial(torch.ones_like(x), 1)),
     "gumbel": lambda m, x: F.gumbel_softmax(x),
     "unused_draw": unused_draw,

@@ -26,7 +26,7 @@ def attention(x, **options):
 
 
 def distances(x):
-    places = torch.arange(x.shape[1])
+    places = torch.arange(x.shape[1], device=x.device)
     return places[:, None] - places
 
 
@@ -42,7 +42,7 @@ APART = {
     "wide_dropout": lambda m, x: x + m.down(F.dropout(m.up(x).tanh(), 0.3)),
     "wide_norm": lambda m, x: m.down(F.layer_norm(m.up(x), (WIDE,), m.up.bias)),
     "dropout": lambda m, x: F.dropout(m.linear(x), 0.2),
-    "noise": lambda m, x: m.linear(x) * torch.rand(x.shape, dtype=x.dtype),
+    "noise": lambda m, x: m.linear(x) * torch.rand(x.shape, dtype=x.dtype, device=x.device),
     "layer_norm": lambda m, x: F.layer_norm(x, (WIDTH,), m.linear.bias, m.down.bias),
     "attention": lambda m, x: attention(m.linear(x)),
     "causal": lambda m, x: attention(m.linear(x), attn_mask=distances(x) >= 0),
@@ -101,15 +101,18 @@ class Model(nn.Module):
         return 3 * self.loss(self.head(self.layers(self.embedding(tokens))), labels)
 
 
-def split_variant(seed):
+def random_model(seed):
     choice = random.Random(seed)
     torch.manual_seed(seed)
     names = choice.choices(sorted(APART), k=choice.randint(1, 2))
     names += choice.choices(sorted(COUPLED), k=choice.random() < 0.4)
     choice.shuffle(names)
     model = Model(names, choice.choice(sorted(LOSSES))).double()
-    tokens = torch.randint(WIDE, (choice.randint(1, 7), choice.randint(20, 70)))
-    steps = []
+    return model, torch.randint(WIDE, (choice.randint(1, 7), choice.randint(20, 70)))
+
+
+def split_variant(seed):
+    (model, tokens), steps = random_model(seed), []
     print(seed, model.names, tokens.shape)  # shown if it fails
 
     def wrap(twin):
