@@ -9,7 +9,7 @@ NULL_GPU := $(CUDA_VENV)/nullgpu
 HAS_CARD := nvidia-smi -L >/dev/null 2>&1
 ON_NULL_GPU := NULLGPU_COUNT=2 tests/nullgpu/run $(NULL_GPU) $(CUDA_VENV)/bin/python
 
-.PHONY: run test test-cuda gpu-check gpu-rehearsal fragmentation lint
+.PHONY: run test test-cuda gpu-check gpu-rehearsal fragmentation longest lint
 
 run: $(VENV)/.installed
 	$(BIN)/python -m acsolve.run solver=milp budget=0.5
@@ -30,6 +30,9 @@ gpu-rehearsal: $(NULL_GPU)/libcuda.so.1
 
 fragmentation: $(NULL_GPU)/libcuda.so.1
 	$(ON_NULL_GPU) -m experiments.fragmentation
+
+longest: $(NULL_GPU)/libcuda.so.1
+	$(ON_NULL_GPU) -m experiments.longest
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
