@@ -20,8 +20,8 @@ TILED = {"name": "tiled_eager", "mlp_tiles": 64, "loss_tiles": 256}
 HOST = {"offload": "256GiB", "offload_bandwidth": "25GB"}
 # A rival of the runner's, or acsolve's options, with the lengths that it is tried at.
 STEPS: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
-    "`per_layer_eager`": ({"name": "per_layer_eager"}, (32_768, 65_536)),
-    "`tiled_eager`": (TILED, (131_072, 196_608)),
+    "`per_layer_eager`": ({"name": "per_layer_eager"}, (16_384, 24_576, 32_768)),
+    "`tiled_eager`": (TILED, (81_920, 98_304, 114_688, 131_072)),
     "acsolve": ({}, (131_072, 327_680)),
     "acsolve with `offload`": (HOST, (524_288, 1_048_576)),
 }
