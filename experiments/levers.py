@@ -35,7 +35,7 @@ def levers(joint: Joint, options: Options) -> Iterator[tuple[str, Variants]]:
     sizes, weights = joint.shapes.traced, frozenset(joint.origin.parameters)
     yield "Recomputation", variants_of(joint, replace(options, chunk=False), sizes)
     splitting = variants_of(joint, options, sizes)
-    yield "A chunked loss", replace(splitting, splits=None, form=Variant())
+    yield "A chunked loss", splitting.unsplit()
     yield "Micro-batches, tiles and no mask", splitting
     yield "Gradients handed over early", variants_of(joint, options, sizes, freed=weights)
     yield "Offloading", variants_of(joint, replace(options, offload=HOST), sizes, freed=weights)

@@ -195,7 +195,7 @@ def lesser_levers(trial: config.Trial) -> Iterator[Planned | None]:
     for chunk in (False, "auto"):
         options = replace(rehearsal.options, limit=limit, chunk=chunk)
         graphs = [
-            replace(variants_of(g.joint, options, g.joint.shapes.traced), splits=None)
+            variants_of(g.joint, options, g.joint.shapes.traced).unsplit()
             if g.joint
             else g.plan.variants
             for g in rehearsal.traced
