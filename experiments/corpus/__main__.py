@@ -31,8 +31,8 @@ A cell has the limit, as a part of the peak with no plan; the extra cost of the 
 the best lower bound. On a logarithmic scale from the lowest peak that `anneal` found to the peak
 with no plan, the limits lie at {", ".join(map(str, cases.PLACES.values()))} of the way. Each plan
 is the best of the leaderboard's, `anneal`'s under seed 1 and, if that was over
-{100 * cases.SETTLED:g} points from its bound, `anneal`'s under seed 2 at effort 4. The bounds are
-minimum cuts at single moments."""
+{100 * cases.SETTLED:g} points from its bound, `anneal`'s under seed 2 at effort 4 and seed 3 at
+effort 8. One plan is from a run at effort 0.1. The bounds are minimum cuts at single moments."""
 
 
 def store(path: Path, value: object) -> None:
