@@ -14,7 +14,8 @@ import acsolve
 from acsolve.core.allocator import MIB
 from acsolve.pytorch.backend import named_backend
 from acsolve.pytorch.chunking.loop import _add_product
-from acsolve.pytorch.cuda.arena import arena_of
+from acsolve.pytorch.costs import probe
+from acsolve.pytorch.cuda.arena import Arena, arena_of
 from acsolve.pytorch.explain import report
 from acsolve.trials import models
 from experiments import card
@@ -253,6 +254,27 @@ def test_attention_with_no_more_mask_gets_the_flash_kernel(backend, peak, dynami
     [plan] = report(step).plans
     kernels = {op.target for op in (plan.body or plan).graph.ops if "attention" in op.target}
     assert kernels and all("flash" in kernel for kernel in kernels)
+
+
+def test_no_kernel_is_probed_once_the_step_has_begun(tmp_path, monkeypatch):
+    """The graph with its mask is never run, but the report needs its cost."""
+    monkeypatch.setenv("ACSOLVE_CACHE_DIR", str(tmp_path))
+    events, x = [], torch.randn(2, 4, 2048, 64, device="cuda", requires_grad=True)
+    for owner, name in ((probe, "_run_all"), (Arena, "open")):
+        real = getattr(owner, name)
+
+        def noting(*args, real=real, name=name):
+            events.append(name)
+            return real(*args)
+
+        monkeypatch.setattr(owner, name, noting)
+
+    def loss(x):
+        places = torch.arange(2048, device="cuda")
+        return F.scaled_dot_product_attention(x, x, x, places[:, None] >= places).sin().sum()
+
+    acsolve.compile(loss, peak="1GiB", backend="aot_eager")(x).backward()
+    assert events[0] == "_run_all" and events[events.index("open") :] == ["open"]
 
 
 def test_a_chunked_loss_sums_its_16_bit_products_with_no_temporary():

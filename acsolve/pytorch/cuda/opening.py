@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from acsolve.planning.variants import Variants
+from acsolve.planning.variants import Variant, Variants
 from acsolve.planning.whole_step import StepPlan
 from acsolve.pytorch.capture.dynamo import CompiledGraph
 from acsolve.pytorch.capture.joint import Joint
@@ -35,7 +35,8 @@ class Opener:
         """If the graph is on one card, have its plans count what the card's memory adds."""
         if (card := roles.only_card(joint.module.graph)) is None:
             return variants
-        if any(op.flops for op in variants.graph(variants.plainest).ops):
+        # The report needs this variant. Lowered now, its probes do not run beside the arena.
+        if any(op.flops for op in variants.graph(Variant()).ops):
             workspaces.allocate(card)
         return replace(variants, workspaces=self._new_workspaces(card))
 
