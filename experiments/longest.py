@@ -3,6 +3,7 @@
 make longest, on the null GPU. Its sizes are those of PyTorch's own allocator.
 """
 
+import multiprocessing
 import sys
 from typing import Any
 
@@ -20,16 +21,17 @@ TILED = {"name": "tiled_eager", "mlp_tiles": 64, "loss_tiles": 256}
 HOST = {"offload": "256GiB", "offload_bandwidth": "25GB"}
 # A rival of the runner's, or acsolve's options, with the lengths that it is tried at.
 STEPS: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
-    "`per_layer_eager`": ({"name": "per_layer_eager"}, (16_384, 24_576, 32_768)),
-    "`tiled_eager`": (TILED, (81_920, 98_304, 114_688, 131_072)),
+    "`per_layer_eager`": ({"name": "per_layer_eager"}, (24_576, 28_672)),
+    "`tiled_eager`": (TILED, (114_688, 131_072)),
     "acsolve": ({}, (131_072, 327_680)),
     "acsolve with `offload`": (HOST, (524_288, 1_048_576)),
 }
 HEADER = ("Step", "Tokens", "Reserved (GiB)", "Extra time, predicted")
 METHOD = f"""\
 The model takes one sequence. Its bfloat16 weights and their gradients are on the card, 30 GiB in \
-all, and no optimizer state is. Its attention has no mask. Two steps run, and *reserved* is the \
-most that the allocator took in them. Only the lengths in the table were tried.
+all, and no optimizer state is. Its attention has no mask. Each row runs two steps in a new \
+process, and *reserved* is the most that the allocator took in them. Only the lengths in the \
+table were tried.
 
 [The rivals](../docs/rivals.md) run uncompiled, `tiled_eager` with {TILED["mlp_tiles"]} tiles for \
 each feed-forward block and {TILED["loss_tiles"]} for the loss. acsolve has `memory="auto"` and \
@@ -38,6 +40,10 @@ the card's roofline."""
 
 
 def cells(how: dict[str, Any], length: int) -> list[str]:
+    card.prepare()
+    # Under its usual name, transformers reads the positions to decide on a mask, and on the null
+    # GPU they hold noise.
+    hf.AttentionInterface.register("causal", hf.AttentionInterface()["sdpa"])
     work = models.build("llama3_8b", device="cuda", length=length)
     work.model.net.config._attn_implementation = "causal"
     for weight in work.model.parameters():
@@ -59,17 +65,13 @@ def cells(how: dict[str, Any], length: int) -> list[str]:
 
 
 def main() -> None:
-    card.prepare()
-    # Under its own name, transformers reads the positions to decide on a mask, and on the null GPU
-    # they hold noise.
-    hf.AttentionInterface.register("causal", hf.AttentionInterface()["sdpa"])
     rows = []
-    for name, (how, lengths) in STEPS.items():
-        for length in lengths:
-            rows.append([name, f"{length:,}", *cells(how, length)])
-            print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
-            torch.compiler.reset()
-            card.empty()
+    # A process for each row, or it would start among the segments that the last one left.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for name, (how, lengths) in STEPS.items():
+            for length in lengths:
+                rows.append([name, f"{length:,}", *pool.apply(cells, (how, length))])
+                print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     title, table = "Llama-3 8B on long sequences", tables.table(HEADER, rows)
     tables.write("longest", title, "make longest", table, METHOD, card=card.name())
 
