@@ -23,3 +23,9 @@ def real_copies():
     """The null GPU skips long copies, unless it is asked for them."""
     with card.copying():
         yield
+
+
+@pytest.fixture
+def quick_inductor():
+    with card.without_triton():
+        yield

@@ -8,16 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import acsolve
 from acsolve.core.allocator import MIB
 from acsolve.pytorch.backend import named_backend
 from acsolve.pytorch.chunking.loop import _add_product
-from acsolve.pytorch.costs import probe
-from acsolve.pytorch.cuda.arena import Arena, arena_of
+from acsolve.pytorch.cuda.arena import arena_of
 from acsolve.pytorch.explain import report
-from acsolve.trials import models
 from experiments import card
 
 BACKENDS = ["aot_eager", "inductor"]
@@ -61,12 +58,6 @@ def assert_right_values(step, *inputs):
     if not card.IS_NULL:
         result = acsolve.verify(step, *inputs)
         assert result, result.problems
-
-
-@pytest.fixture
-def quick_inductor():
-    with card.without_triton():
-        yield
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -223,58 +214,6 @@ def test_dropout_in_a_graph_on_two_cards_is_not_replayed():
     graph = acsolve.capture(lambda x: F.dropout(x.to("cuda:1")).sum(), x)
     [dropout] = [op for op in graph.ops if op.target == "aten.native_dropout.default"]
     assert "random" in dropout.pinned
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_causal_mask_that_is_larger_than_the_cap_is_never_made(dtype):
-    length, cap = 32768, 256 * MIB
-    layer, x = nn.Linear(64, 64).to("cuda", dtype), torch.randn(length, 64).to("cuda", dtype)
-
-    def loss(x):
-        heads, places = layer(x)[None, None], torch.arange(length, device="cuda")
-        mask = places[:, None] >= places
-        return F.scaled_dot_product_attention(heads, heads.sin(), heads.cos(), mask).float().mean()
-
-    step = acsolve.compile(loss, peak=cap, backend="aot_eager")
-    with card.only_free(cap):
-        train(step, layer, x)
-    assert "no mask of length x length" in acsolve.explain(step)
-    assert_right_values(step, x)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("peak", "dynamic"), [("4GiB", True), ("150MiB", False)])
-def test_attention_with_no_more_mask_gets_the_flash_kernel(backend, peak, dynamic, quick_inductor):
-    sizes = {"layers": 2, "width": 256, "mlp_width": 512, "heads": 4, "kv_heads": 2}
-    work = models.build("llama", device="cuda", dtype="bfloat16", batch=8, length=2048, **sizes)
-    step = acsolve.compile(work.model, peak=peak, backend=backend, dynamic=dynamic, effort=0.1)
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        step(*work.inputs).backward()
-        assert_right_values(step, *work.inputs)
-    [plan] = report(step).plans
-    kernels = {op.target for op in (plan.body or plan).graph.ops if "attention" in op.target}
-    assert kernels and all("flash" in kernel for kernel in kernels)
-
-
-def test_no_kernel_is_probed_once_the_step_has_begun(tmp_path, monkeypatch):
-    """The graph with its mask is never run, but the report needs its cost."""
-    monkeypatch.setenv("ACSOLVE_CACHE_DIR", str(tmp_path))
-    events, x = [], torch.randn(2, 4, 2048, 64, device="cuda", requires_grad=True)
-    for owner, name in ((probe, "_run_all"), (Arena, "open")):
-        real = getattr(owner, name)
-
-        def noting(*args, real=real, name=name):
-            events.append(name)
-            return real(*args)
-
-        monkeypatch.setattr(owner, name, noting)
-
-    def loss(x):
-        places = torch.arange(2048, device="cuda")
-        return F.scaled_dot_product_attention(x, x, x, places[:, None] >= places).sin().sum()
-
-    acsolve.compile(loss, peak="1GiB", backend="aot_eager")(x).backward()
-    assert events[0] == "_run_all" and events[events.index("open") :] == ["open"]
 
 
 def test_a_chunked_loss_sums_its_16_bit_products_with_no_temporary():
