@@ -97,11 +97,18 @@ def last_state(solver, model=(), lineup=None, count=None, **keys):
     return last
 
 
+@pytest.fixture
 def weights_in_memory():
-    gc.unfreeze()
-    gc.collect()
-    held = [x for x in gc.get_objects() if type(x) is nn.Parameter and x.shape == (64, 32)]
-    return [x for x in held if not x.is_meta]
+    """Lists the weights of this test's models. An earlier test may have left some of that shape."""
+
+    def alive():
+        gc.unfreeze()
+        gc.collect()
+        held = [x for x in gc.get_objects() if type(x) is nn.Parameter and x.shape == (64, 32)]
+        return {id(x): x for x in held if not x.is_meta}
+
+    earlier = alive()
+    return lambda: [x for key, x in alive().items() if key not in earlier]
 
 
 def run(*arguments, **keys):
@@ -151,7 +158,7 @@ def test_micro_batches_are_measured_where_they_are_exact_and_else_declined():
         assert record.status == "unsupported" and "from eager's" in record.reason
 
 
-def test_steps_that_wait_in_a_lineup_keep_their_own_code_and_share_their_weights():
+def test_steps_that_wait_in_a_lineup_keep_their_own_code_and_share_their_weights(weights_in_memory):
     lineup, entries = Lineup(), [("pytorch", 0.1), ("pytorch", 0.9), ("mincut", 0.1)]
     subject.captured.cache_clear()
     saved = [run(name, PLAIN, lineup, budget=b).measured.saved_bytes for name, b in entries]
@@ -230,7 +237,7 @@ def test_a_step_that_reads_its_data_is_planned_as_it_compiles():
     assert record.measured.extra_flops == pytest.approx(record.predicted.extra_flops)
 
 
-def test_no_trial_leaves_its_model_in_memory():
+def test_no_trial_leaves_its_model_in_memory(weights_in_memory):
     run("mincut", {"rows": 64})
     run("pytorch", {"rows": 32})
     with compat.clean_compiler():
