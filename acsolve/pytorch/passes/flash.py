@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from acsolve.pytorch.chunking.editor import Editor, Unrecordable
-from acsolve.pytorch.chunking.nodes import arguments, hint, op_name, value
+from acsolve.pytorch.chunking.nodes import arguments, hint, op_name, same, value
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ def _suits_flash(node: Node) -> bool:
     if named["attn_bias"] or named["dropout_p"] or not named["is_causal"]:
         return False
     # With more keys than queries, the two kernels put the diagonal in different places.
-    if hint(query.shape[-2]) != hint(key.shape[-2]) or hint(query.shape[-1]) not in _WIDTHS:
+    if not same(query.shape[-2], key.shape[-2]) or hint(query.shape[-1]) not in _WIDTHS:
         return False
     call = torch.backends.cuda.SDPAParams(query, key, values, None, 0.0, True, False)
     return torch.backends.cuda.can_use_flash_attention(call)
