@@ -9,12 +9,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import acsolve
 from acsolve.core.allocator import MIB
-from acsolve.pytorch.chunking.nodes import arguments, op_name
 from acsolve.pytorch.costs import probe
 from acsolve.pytorch.cuda.arena import Arena
 from acsolve.pytorch.explain import report
-from acsolve.pytorch.passes.flash import with_flash_attention
-from acsolve.pytorch.passes.masks import without_causal_masks
+from acsolve.pytorch.rewrites.chunking.nodes import arguments, op_name
+from acsolve.pytorch.rewrites.flash import with_flash_attention
+from acsolve.pytorch.rewrites.masks import without_causal_masks
 from acsolve.trials import models
 from experiments import card
 from tests.cuda.test_cap import BACKENDS, assert_right_values, train

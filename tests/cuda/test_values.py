@@ -19,9 +19,9 @@ from acsolve.pytorch.explain import report
 from acsolve.trials import models
 from experiments import card
 from tests.cuda.test_cap import Net, batch
-from tests.pytorch.chunking.test_random_steps import random_model
 from tests.pytorch.helpers import assert_trains_like_eager, planned
 from tests.pytorch.programs import INGREDIENTS, Program, batches
+from tests.pytorch.rewrites.test_random_steps import random_model
 
 pytestmark = pytest.mark.skipif(card.IS_NULL, reason="needs a real card")
 

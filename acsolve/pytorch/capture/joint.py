@@ -11,23 +11,23 @@ from torch import fx
 from acsolve.core.graph import Graph
 from acsolve.lowering.facts import Work
 from acsolve.planning.variants import Variant
-from acsolve.pytorch import chunking, compat
+from acsolve.pytorch import compat
 from acsolve.pytorch.capture.extract import Extraction, extract
-from acsolve.pytorch.chunking.advice import for_failure
-from acsolve.pytorch.chunking.batch import Batch, find_batch
-from acsolve.pytorch.chunking.planned import Total, adding_to, body_of
-from acsolve.pytorch.chunking.pricing import loop_call, loop_work, loops_in
-from acsolve.pytorch.chunking.rewrite import as_module
-from acsolve.pytorch.chunking.tiles import KIND, Tiles, find_tiles
 from acsolve.pytorch.costs.models import Cost
 from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.fx.shapes import Shapes
 from acsolve.pytorch.fx.values import Sizes, form, tensors_of
-from acsolve.pytorch.passes import PASSES
-from acsolve.pytorch.passes.flash import with_flash_attention
-from acsolve.pytorch.passes.in_place import running_in_place
-from acsolve.pytorch.passes.masks import without_causal_masks
-from acsolve.pytorch.passes.prepare import Setting
+from acsolve.pytorch.rewrites import PASSES, chunking
+from acsolve.pytorch.rewrites.chunking.advice import for_failure
+from acsolve.pytorch.rewrites.chunking.batch import Batch, find_batch
+from acsolve.pytorch.rewrites.chunking.planned import Total, adding_to, body_of
+from acsolve.pytorch.rewrites.chunking.pricing import loop_call, loop_work, loops_in
+from acsolve.pytorch.rewrites.chunking.rewrite import as_module
+from acsolve.pytorch.rewrites.chunking.tiles import KIND, Tiles, find_tiles
+from acsolve.pytorch.rewrites.flash import with_flash_attention
+from acsolve.pytorch.rewrites.in_place import running_in_place
+from acsolve.pytorch.rewrites.masks import without_causal_masks
+from acsolve.pytorch.rewrites.prepare import Setting
 from acsolve.solvers import flow
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from acsolve.core.step import Ports
 from acsolve.planning.options import Options
 from acsolve.planning.plan import Plan
 from acsolve.planning.variants import Variant, Variants
-from acsolve.pytorch import chunking, compat, progress, tracing
+from acsolve.pytorch import compat, progress, tracing
 from acsolve.pytorch.capture.dynamo import Code, CompiledGraph
 from acsolve.pytorch.capture.extract import work_of
 from acsolve.pytorch.capture.joint import Joint, Origin
@@ -33,6 +33,7 @@ from acsolve.pytorch.gradients.ops import FUNCTIONS
 from acsolve.pytorch.gradients.sinks import Sink, with_sinks
 from acsolve.pytorch.offload.link import far_memory
 from acsolve.pytorch.offload.ops import send, through
+from acsolve.pytorch.rewrites import chunking
 
 
 @dataclass(frozen=True)

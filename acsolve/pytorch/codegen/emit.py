@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from acsolve.core.link import Transfers
 from acsolve.core.schedule import Schedule
 from acsolve.core.simulate import idle_buffers, transfer_events
-from acsolve.pytorch import chunking, compat
+from acsolve.pytorch import compat
 from acsolve.pytorch.capture.describe import is_fused
 from acsolve.pytorch.capture.extract import Extraction
 from acsolve.pytorch.fx import batch_norm, roles
@@ -23,7 +23,7 @@ from acsolve.pytorch.gradients import ops
 from acsolve.pytorch.gradients.sinks import Sink
 from acsolve.pytorch.offload import ops as offload
 from acsolve.pytorch.offload.link import nodes_by_buffer
-from acsolve.pytorch.passes import in_place
+from acsolve.pytorch.rewrites import chunking, in_place
 
 Values = MutableMapping[fx.Node, fx.Node]  # from a node of the joint graph to a copy of it
 Events = dict[tuple[int, bool], list[tuple[str, int]]]  # see `transfer_events`

@@ -14,7 +14,6 @@ from acsolve.core.schedule import plain_schedule
 from acsolve.core.simulate import simulate
 from acsolve.core.step import Indices, Ports, Run
 from acsolve.planning.plan import Plan
-from acsolve.pytorch import chunking
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.capture.extract import span
 from acsolve.pytorch.capture.joint import Joint
@@ -26,6 +25,7 @@ from acsolve.pytorch.costs.pricing import Pricing, Scratch
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.gradients.ops import deliver, deliver_product
 from acsolve.pytorch.offload import ops as offload
+from acsolve.pytorch.rewrites import chunking
 
 aten = torch.ops.aten
 
