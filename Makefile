@@ -19,7 +19,8 @@ test: $(VENV)/.installed
 
 test-cuda: $(NULL_GPU)/libcuda.so.1
 	if $(HAS_CARD); then $(CUDA_VENV)/bin/python -m pytest tests/cuda; \
-	else $(ON_NULL_GPU) -m pytest tests/cuda; fi
+	else $(ON_NULL_GPU) -m pytest tests/cuda && \
+	NULLGPU_MAJOR=8 $(ON_NULL_GPU) -m pytest tests/cuda/test_attention.py tests/cuda/test_kernels.py; fi
 
 # On a real card, with the Python at hand. It installs and downloads nothing.
 gpu-check:

@@ -35,7 +35,7 @@ def priced(monkeypatch):
 
 
 def real_scratch(kernel):
-    args, kwargs = kernel.arguments(lambda layout: probe._dummy(layout))
+    args, kwargs = probe._as_assumed(kernel).arguments(probe._dummy)
     kernel.target(*args, **kwargs)
     torch.cuda.reset_peak_memory_stats()
     result = kernel.target(*args, **kwargs)

@@ -84,10 +84,10 @@ def test_a_model_on_the_meta_device_has_the_scratch_of_a_real_one():
     assert scratch("meta") == scratch("cpu") and max(scratch("cpu")) >= 64 * 2048 * 4
 
 
-def test_a_custom_op_is_taken_to_copy_its_tensors_unless_its_scratch_is_declared(monkeypatch):
+def test_an_opaque_op_is_taken_to_copy_its_tensors_unless_its_scratch_is_declared(monkeypatch):
     @torch.library.custom_op("scratch_test::spread", mutates_args=())
     def spread(x: torch.Tensor) -> torch.Tensor:
-        return x.repeat(8, 1)[: len(x)].clone()
+        raise AssertionError(f"it ran, on {x.data_ptr()}")
 
     spread.register_fake(torch.empty_like)
     x, w = torch.ones(256, 64), torch.ones(64, requires_grad=True)
@@ -96,7 +96,7 @@ def test_a_custom_op_is_taken_to_copy_its_tensors_unless_its_scratch_is_declared
         graph = acsolve.capture(lambda x, w: (spread(x) * w).sum(), x, w)
         return next(op.scratch for op in graph.ops if "spread" in op.target)
 
-    assert scratch() >= 2 * x.nbytes
+    assert 2 * x.nbytes <= scratch() < 3 * x.nbytes
     monkeypatch.setattr(formulas, "_declared", {})
     acsolve.declare_scratch(torch.ops.scratch_test.spread, lambda x: 8 * x.nbytes)
     assert 8 * x.nbytes <= scratch() < 9 * x.nbytes
@@ -192,3 +192,33 @@ def test_a_timing_from_a_warm_cache_is_measured_again_and_then_kept(tmp_path, mo
     Store("nanoseconds", x.device).add({str(kernel): 1})
     found = probe.nanoseconds([kernel])
     assert found[kernel] > 1 and probe.nanoseconds([kernel]) == found
+
+
+def unpacked_with_variables(packed, scale):
+    low, high = packed & 15, packed >> 4
+    both = torch.cat([low, high], 1)
+    return both * scale
+
+
+DEQUANTIZING = {
+    "in_place": lambda packed, scale: packed.repeat(1, 2).float().mul_(scale),
+    "in_steps": lambda packed, scale: (packed.repeat(1, 2).float() - 8) * scale,
+    "with_variables": unpacked_with_variables,
+}
+
+
+@pytest.mark.parametrize("name", DEQUANTIZING)
+def test_a_custom_op_that_dequantizes_is_planned_at_eagers_own_peak(name):
+    schema = "(Tensor packed, Tensor scale) -> Tensor"
+    op = torch.library.custom_op(f"scratch_test::{name}", mutates_args=(), schema=schema)
+    op = op(DEQUANTIZING[name])
+    op.register_fake(lambda packed, scale: scale.new_empty(len(packed), 2 * packed.shape[1]))
+    packed, scale = torch.ones(512, 256, dtype=torch.uint8), torch.ones(512, 1)
+    model, x = nn.Linear(2, 512), torch.ones(1, 2)
+
+    def loss(x):
+        return (model(x) @ op(packed, scale)).sum()
+
+    cap = int(1.02 * peak_of(loss, model, x))
+    step = planned(loss, peak=cap, chunk=False)
+    assert settled_peak(step, model, x) <= report(step).peak_bytes <= cap

@@ -36,6 +36,7 @@ _DIRECT = {
     *("scalar_tensor", "lift_fresh_copy", "rand", "randn", "rand_like", "randn_like", "randint"),
     *("gelu_backward", "silu_backward", "threshold_backward", "tril", "triu", "repeat"),
 }
+_DIRECT_ON_CUDA = ("bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise")
 # These do so once their inputs are contiguous.
 _DIRECT_IF_CONTIGUOUS = {
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
@@ -64,6 +65,10 @@ def declare_scratch(op: Any, formula: Callable[..., int]) -> None:
     _declared[packet] = formula
 
 
+def is_declared(kernel: Kernel) -> bool:
+    return getattr(kernel.target, "overloadpacket", None) in _declared
+
+
 def scratch(kernel: Kernel) -> int:
     """An op that is not known here is taken to copy each tensor that it reads or writes."""
     target, name = kernel.target, kernel.name.removesuffix("_")
@@ -74,6 +79,7 @@ def scratch(kernel: Kernel) -> int:
         return int(formula(*args, **kwargs))
     if target.namespace != "aten":
         free = target.namespace in _FREE_NAMESPACES or "c10d" in target.namespace
+        free |= kernel.device.type == "cuda" and target.name() in _DIRECT_ON_CUDA
         return 0 if free else _bytes(kernel.inputs + kernel.outputs)
     if (known := uneven(kernel)) is not None:
         return known

@@ -17,9 +17,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from acsolve.core.allocator import ALIGNMENT, MIB
+from acsolve.core.allocator import ALIGNMENT, MIB, rounded
 from acsolve.pytorch import compat
-from acsolve.pytorch.costs import formulas, scaling
+from acsolve.pytorch.costs import custom, formulas, scaling
 from acsolve.pytorch.costs.kernel import Kernel, flops
 from acsolve.pytorch.costs.store import Store
 from acsolve.pytorch.cuda import blocks, workspaces
@@ -29,6 +29,7 @@ Quantity = Literal["scratch", "nanoseconds"]
 
 _MARGIN = 1.02  # on a figure that was scaled up
 _TIMING_SECONDS = 0.02
+_LOGSUMEXP_PADDING = 32  # rows
 _MOST_SETS = 16  # of tensors, for one timing
 # Before a stored figure's name. Timings without it were of a warm cache, and too short.
 _PREFIXES = {"scratch": "", "nanoseconds": "in turns: "}
@@ -72,6 +73,10 @@ def scratch(kernels: list[Kernel]) -> dict[Kernel, int]:
             # They pad short sequences, which scaling would magnify.
             if kernel.name in _BOUNDED_BY_FORMULA:
                 found[kernel] = min(found[kernel], formulas.scratch(kernel))
+    for kernel in kernels:
+        if not formulas.is_declared(kernel) and (inside := custom.kernels_inside(kernel)):
+            own = scratch([inner for inner, _ in inside])
+            found[kernel] = max(0, *(held + own[inner] for inner, held in inside))
     return {
         kernel: allocated(
             found[kernel] if kernel in found else formulas.scratch(kernel), kernel.device
@@ -203,8 +208,24 @@ def _time(kernel: Kernel) -> int:
 
 
 def _call(kernel: Kernel) -> Callable[[], object]:
-    args, kwargs = kernel.arguments(_dummy)
+    args, kwargs = _as_assumed(kernel).arguments(_dummy)
     return partial(kernel.target, *args, **kwargs)
+
+
+def _as_assumed(kernel: Kernel) -> Kernel:
+    """Efficient attention's backward trusts that forward made its arguments, and checks none.
+
+    It reads the seed and the offset on the host, though their fakes are on the card. It also reads
+    a log-sum-exp for every query, though `scaling` may shrink that padded length on its own.
+    """
+    if kernel.name != "_scaled_dot_product_efficient_attention_backward":
+        return kernel
+    *before, sums, seed, offset = kernel.args[:9]
+    batch, heads, queries, _ = kernel.args[1].shape
+    padded = rounded(queries, _LOGSUMEXP_PADDING)
+    sums = sums._replace(shape=(batch, heads, padded), stride=(heads * padded, padded, 1))
+    state = (layout._replace(device=torch.device("cpu")) for layout in (seed, offset))
+    return kernel._replace(args=(*before, sums, *state, *kernel.args[9:]))
 
 
 def _dummy(layout: Layout) -> Tensor:

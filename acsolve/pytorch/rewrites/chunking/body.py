@@ -5,6 +5,7 @@ A tensor keeps its rank in the body. Its last row dimension holds the chunk and 
 """
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ from acsolve.pytorch.rewrites.chunking.placement import RESHAPES, place
 from acsolve.pytorch.rewrites.chunking.program import LoopProgram, LoopResult, neutral
 from acsolve.pytorch.rewrites.chunking.region import Region
 from acsolve.pytorch.rewrites.chunking.rows import Blocked, Cut, Placement, Rows, inverse
-from acsolve.pytorch.rewrites.chunking.rules import SIZED, is_pointwise
+from acsolve.pytorch.rewrites.chunking.rules import SIZED, assumed_orders, is_pointwise
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ class BodyBuilder:
         self.split: dict[Node, Node] = {}
         self.whole: dict[Node, Node] = {}
         self.sizes: dict[Node, Node] = {}
-        self._region, self._boundary = region, boundary
+        self._region, self._boundary, self._nodes = region, boundary, set(nodes)
         self._graph = Graph()
         self._values: dict[tuple[Node, Rows | None], Any] = {}
         self._length = self._call(aten.sym_size.int)  # gets its operand once there is one
@@ -79,10 +80,19 @@ class BodyBuilder:
         if cut or op_name(node) in RESHAPES:
             (source,) = placement.operands
             return self._reshape(chunk_of(source), self._shape(node, rows))
-        resized = {}
+        changed: dict[str, Any] = {}
         if op_name(node) in (*SIZED, "slice_backward"):
-            resized["size" if op_name(node) in SIZED else "input_sizes"] = self._shape(node, rows)
-        return self._copy(node, chunk_of, **resized)
+            changed["size" if op_name(node) in SIZED else "input_sizes"] = self._shape(node, rows)
+        for name, order in assumed_orders(node).items():
+            chunk = self._permute(chunk_of(arguments(node)[name]), list(order))
+            dense = self._call(aten.contiguous.default, chunk)
+            changed[name] = self._permute(dense, inverse(list(order)))
+        # This kernel takes its indices to be laid out as forward would lay them out for the chunk.
+        if re.fullmatch(r"max_pool.*_backward", op_name(node)):
+            indices = arguments(node)["indices"]
+            if indices not in self._nodes:
+                raise Blocked(node, "needs its forward in the same loop")
+        return self._copy(node, chunk_of, **changed)
 
     def _reduce(self, node: Node, placement: Placement) -> Any:
         """A chunk's share of a reduction across rows, to which the dropped rows add nothing."""

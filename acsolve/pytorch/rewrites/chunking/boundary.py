@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.nodes import hint, same, shape, value
+from acsolve.pytorch.rewrites.chunking.nodes import memory_order, same, shape, value
 from acsolve.pytorch.rewrites.chunking.rows import Cut, Rows, inverse
 
 
@@ -90,5 +90,5 @@ def restore(total: Tensor, node: Node, rows: Rows | None, returned: bool) -> Ten
 
 def ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
     """The tensor with its dimensions in the same order in memory as `like`'s."""
-    slowest_first = sorted(range(like.dim()), key=lambda dim: -hint(like.stride()[dim]))
+    slowest_first = memory_order(like)
     return tensor.permute(slowest_first).contiguous().permute(inverse(slowest_first))

@@ -141,6 +141,11 @@ def hint(size: Size | torch.SymInt) -> int:
     return int(Sizing().number(size) if size.node.hint is None else size.node.hint)
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions, from the slowest in memory to the fastest."""
+    return sorted(range(tensor.dim()), key=lambda dim: -hint(tensor.stride()[dim]))
+
+
 def count(sizes: Iterable[Size]) -> int:
     return math.prod(map(hint, sizes))
 

@@ -125,6 +125,8 @@ class _Tracer:
                 copies[node] = args[0] * args[1]
             elif node.target is aten.reshape.default:
                 copies[node] = self._reshape(*args)
+            elif node.target is aten.contiguous.default:
+                copies[node] = self._contiguous(*args)
             else:
                 copies[node] = self._call(node.target, *args, **kwargs)
         return [copies[node] for node in torch_compat.tree_leaves(body.output_node().args)]
@@ -168,8 +170,13 @@ class _Tracer:
         if list(tensor.shape) == list(sizes):
             return source
         if torch_compat.storage_id(tensor.reshape(sizes)) != torch_compat.storage_id(tensor):
-            source = self._call(aten.clone.default, source, memory_format=torch.contiguous_format)
+            source = self._contiguous(source)
         return self._call(aten.view.default, source, sizes)
+
+    def _contiguous(self, source: Node) -> Node:
+        if value(source).is_contiguous():
+            return source
+        return self._call(aten.clone.default, source, memory_format=torch.contiguous_format)
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)

@@ -143,13 +143,13 @@ def _traced(program: str, inputs: list[Layout | int]) -> GraphModule:
             if node.op == "call_function":
                 args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
                 node.meta["val"] = node.target(*args, **kwargs)
-            if node.target is aten.reshape.default:
+            if node.target in (aten.reshape.default, aten.contiguous.default):
                 _mark_copy(node)
     return body
 
 
 def _mark_copy(reshape: Node) -> None:
-    """`reshape` counts as a view, but copies if the strides leave it no choice."""
+    """`reshape` and `contiguous` count as views, but copy if the strides leave no choice."""
     source = roles.source(reshape)
     if compat.storage_id(value(reshape)) != compat.storage_id(value(source)):
         reshape.target, reshape.args = aten.clone.default, (source,)

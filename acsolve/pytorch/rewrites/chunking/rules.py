@@ -17,13 +17,16 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     PRODUCTS,
     TRANSPOSES,
     arguments,
+    is_attention,
     is_tensor,
     is_tuple,
     is_zero,
+    memory_order,
     op_name,
     same,
     shape,
     tensor_inputs,
+    value,
 )
 from acsolve.pytorch.rewrites.chunking.rows import Combine
 
@@ -251,23 +254,45 @@ def _embedding_backward(node: Node) -> Axes | None:
 def _attention(node: Node) -> Axes | None:
     """By batch, by heads unless they share keys, and by queries unless the kernel counts those."""
     named = arguments(node)
-    query, key, value, mask = named["query"], named["key"], named["value"], mask_of(node)
+    query, key, values, mask = named["query"], named["key"], named["value"], mask_of(node)
     if len(shape(query)) != 4 or named.get("return_debug_mask"):
         return None
     batch, head = (
-        label if all(same(shape(query)[dim], shape(x)[dim]) for x in (key, value)) else None
+        label if all(same(shape(query)[dim], shape(x)[dim]) for x in (key, values)) else None
         for dim, label in enumerate(("batch", "head"))
     )
     # The CUDA kernels pad the log-sum-exp of the queries.
     movable = op_name(node).startswith(CPU_ATTENTION) and not named["is_causal"]
     queries, keys = (batch, head, "query" if movable else None, None), (batch, head, None, None)
-    operands: list[tuple[Node, Labels]] = [(query, queries), (key, keys), (value, keys)]
+    operands: list[tuple[Node, Labels]] = [(query, queries), (key, keys), (values, keys)]
     operands += [_broadcast(mask, node, queries)] if mask else []
     if "logsumexp" not in named:
         return Axes(operands, queries, parts=(queries, queries))
     gradient = next(iter(named.values()))
     operands += [(operand, queries) for operand in (gradient, named["out"], named["logsumexp"])]
     return Axes(operands, queries, parts=(queries, keys, keys))
+
+
+def assumed_orders(node: Node) -> dict[str, Sequence[int]]:
+    """The arguments that a kernel takes to be dense, with their dimensions from slowest to fastest.
+
+    A backward kernel trusts that forward made them, and ignores their strides. A slice of one must
+    be copied first.
+    """
+    name = op_name(node)
+    if name in ("native_layer_norm_backward", "_fused_rms_norm_backward"):
+        named = arguments(node)
+        return {key: range(len(shape(named[key]))) for key in ("mean", "rstd") if key in named}
+    if not (is_attention(node) and name.endswith("_backward") and value(node).is_cuda):
+        return {}
+    orders: dict[str, Sequence[int]] = {
+        "logsumexp": range(len(shape(arguments(node)["logsumexp"])))
+    }
+    if "efficient" in name:
+        orders["out"] = (0, 2, 1, 3)
+    elif "cudnn" in name:  # its plans are cached by the strides of the query, but not of the result
+        orders["out"] = memory_order(value(arguments(node)["query"]))
+    return orders
 
 
 def mask_of(attention: Node) -> Node | None:
