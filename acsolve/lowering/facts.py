@@ -13,6 +13,7 @@ Role = Literal["input", "parameter", "tangent", "op", "view", "part", "size"]
 PLACEHOLDERS = ("input", "parameter", "tangent")
 
 UNBOUNDED_SIZE = 4096  # stands for a size that depends on data, as in PyTorch's partitioner
+LOOP = "acsolve.chunk_loop.default"  # the target of a loop over chunks
 _CUDA_BLOCK = 512  # the caching allocator rounds every request up to this
 
 

@@ -12,9 +12,8 @@ from acsolve.core.allocator import MIB
 from acsolve.pytorch.costs import probe
 from acsolve.pytorch.cuda.arena import Arena
 from acsolve.pytorch.explain import report
-from acsolve.pytorch.rewrites.chunking.nodes import arguments, op_name
-from acsolve.pytorch.rewrites.flash import with_flash_attention
-from acsolve.pytorch.rewrites.masks import without_causal_masks
+from acsolve.pytorch.fx.nodes import arguments, op_name
+from acsolve.pytorch.rewrites import masks
 from acsolve.trials import models
 from experiments import card
 from tests.cuda.test_cap import BACKENDS, assert_right_values, train
@@ -66,7 +65,7 @@ def test_that_kernel_is_called_as_pytorch_would_call_it():
     def formula(x):
         if not isinstance(x, torch.fx.Node) or x.op == "placeholder":
             return str(x)
-        if op_name(x) in ("detach", "alias", "transpose", "clone"):  # they come in pairs
+        if op_name(x) in ("detach", "alias", "permute", "clone"):  # they come in pairs
             return formula(x.args[0])
         if op_name(x) == "getitem":  # the offsets of packed sequences, of which there are none
             unused = x.args[1] in (2, 3) and "backward" not in op_name(x.args[0])
@@ -75,7 +74,7 @@ def test_that_kernel_is_called_as_pytorch_would_call_it():
 
     tensors = [torch.randn(2, 4, 256, 64).cuda().bfloat16().requires_grad_() for _ in range(4)]
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        graphs = with_flash_attention(without_causal_masks(traced())), traced(is_causal=True)
+        graphs = masks.apply(traced(), None).graph, traced(is_causal=True)
     found, wanted = (list(map(formula, graph.output_node().args[0])) for graph in graphs)
     assert found == wanted and "flash_attention_backward" in str(found)
 

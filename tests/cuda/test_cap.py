@@ -12,9 +12,9 @@ from torch import nn
 import acsolve
 from acsolve.core.allocator import MIB
 from acsolve.pytorch.backend import named_backend
+from acsolve.pytorch.codegen.loops import _add_product
 from acsolve.pytorch.cuda.arena import arena_of
 from acsolve.pytorch.explain import report
-from acsolve.pytorch.rewrites.chunking.loop import _add_product
 from experiments import card
 
 BACKENDS = ["aot_eager", "inductor"]

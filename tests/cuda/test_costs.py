@@ -14,6 +14,7 @@ from acsolve.core.allocator import MIB
 from acsolve.core.roofline import PRESETS
 from acsolve.pytorch.costs import formulas, models, probe
 from acsolve.pytorch.costs.kernel import Kernel
+from acsolve.pytorch.fx import custom_ops
 from acsolve.trials import models as workloads
 from experiments import card
 
@@ -124,7 +125,9 @@ def test_flex_attention_costs_what_attention_does_and_keeps_its_cap_uncompiled()
     assert seen.reserved <= acsolve.pytorch.explain.report(step).peak_bytes
 
 
-def test_a_users_triton_kernel_is_not_recomputed():
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_triton_kernel_is_recomputed_only_if_its_module_is_listed(listed, monkeypatch):
+    monkeypatch.setattr(custom_ops, "PURE_TRITON_MODULES", {__name__} if listed else set())
     import triton
     import triton.language as tl
 
@@ -138,7 +141,7 @@ def test_a_users_triton_kernel_is_not_recomputed():
 
     graph = acsolve.capture(loss, torch.ones(64).cuda(), torch.ones(64).cuda().requires_grad_())
     [kernel] = [op for op in graph.ops if "triton" in op.target]
-    assert kernel.pinned
+    assert bool(kernel.pinned) != listed
 
 
 def test_what_only_a_first_call_allocates_is_no_scratch(monkeypatch, tmp_path):

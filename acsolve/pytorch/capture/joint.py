@@ -12,22 +12,19 @@ from acsolve.core.graph import Graph
 from acsolve.lowering.facts import Work
 from acsolve.planning.variants import Variant
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.extract import Extraction, extract
 from acsolve.pytorch.costs.models import Cost
 from acsolve.pytorch.costs.pricing import Pricing
+from acsolve.pytorch.extraction.extract import Extraction, extract
 from acsolve.pytorch.fx.shapes import Shapes
 from acsolve.pytorch.fx.values import Sizes, form, tensors_of
-from acsolve.pytorch.rewrites import PASSES, chunking
-from acsolve.pytorch.rewrites.chunking.advice import for_failure
-from acsolve.pytorch.rewrites.chunking.batch import Batch, find_batch
-from acsolve.pytorch.rewrites.chunking.planned import Total, adding_to, body_of
-from acsolve.pytorch.rewrites.chunking.pricing import loop_call, loop_work, loops_in
-from acsolve.pytorch.rewrites.chunking.rewrite import as_module
-from acsolve.pytorch.rewrites.chunking.tiles import KIND, Tiles, find_tiles
-from acsolve.pytorch.rewrites.flash import with_flash_attention
+from acsolve.pytorch.rewrites import REWRITES
+from acsolve.pytorch.rewrites.contract import Rewritten, Setting, attempt
 from acsolve.pytorch.rewrites.in_place import running_in_place
-from acsolve.pytorch.rewrites.masks import without_causal_masks
-from acsolve.pytorch.rewrites.prepare import Setting
+from acsolve.pytorch.rewrites.loops.loop import loops_in
+from acsolve.pytorch.rewrites.loops.planned import Total, adding_to, body_of
+from acsolve.pytorch.rewrites.loops.pricing import loop_call, loop_work
+from acsolve.pytorch.rewrites.prepare import PASSES
+from acsolve.pytorch.rewrites.tiles import KIND
 from acsolve.solvers import flow
 
 T = TypeVar("T")
@@ -108,32 +105,13 @@ class Joint:
         """The step on one of that many micro-batches."""
         return self._once(self._body, batches)
 
-    @cached_property
-    def unmasked(self) -> fx.GraphModule:
-        """The graph with no causal masks; the very same module if it had none."""
-        return self._once(self._unmasked, self.module)
-
-    @cached_property
-    def batch(self) -> Batch:
-        """Whether and how the whole graph runs as micro-batches."""
-        return find_batch(self.unmasked, self.forward_outputs, self.parameters)
-
-    @cached_property
-    def tiles(self) -> Tiles:
-        """What runs a tile at a time, besides the loss."""
-        looped = self._once(self._looped, self.chunkable) if self.chunkable.regions else self.module
-        return find_tiles(self._once(self._unmasked, looped), self.forward_outputs)
-
-    @cached_property
-    def chunkable(self) -> chunking.Chunkable:
-        """What can be chunked. If it lists a region, every count of chunks has a variant."""
-        found = chunking.find(self.module, self.forward_outputs)
-        try:
-            if found.regions:
-                self._once(self._looped, found)
-        except chunking.CANNOT_CHUNK as error:
-            return chunking.Chunkable(declined=(for_failure("The loss", error),))
-        return found
+    def rewritten(self, variant: Variant) -> tuple[fx.GraphModule, Rewritten]:
+        """The module after a variant's rewrites, and what the last of them did."""
+        setting = Setting(self.forward_outputs, self.parameters, self.origin.whole, self.fused)
+        module, last = self.module, Rewritten()
+        for rewrite in (rewrite for rewrite in REWRITES if rewrite.is_in(variant)):
+            module, last = self._once(attempt, rewrite, module, setting)
+        return module, last
 
     @cached_property
     def fingerprint(self) -> str:
@@ -161,7 +139,7 @@ class Joint:
         return Pricing.of(self.cost, dict(sizes), probing, self.cap)
 
     def _variant(self, variant: Variant, pricing: Pricing) -> Extraction:
-        found = self._once(self._extract, self._module(variant), pricing)
+        found = self._once(self._extract, self.rewritten(variant)[0], pricing)
         found = self._once(running_in_place, found) if variant.in_place else found
         loops = loops_in(found.joint.graph)
         if variant.batches > 1:
@@ -186,12 +164,6 @@ class Joint:
         body = self.body(variant.batches).extraction(variant.body)
         return found.with_body(loop, body, variant.body_schedule)
 
-    def _module(self, variant: Variant) -> fx.GraphModule:
-        if variant.batches > 1 or variant.tiles:
-            return self._once(self._finished, (self.tiles if variant.tiles else self.batch).graph)
-        module = self._once(self._looped, self.chunkable) if variant.chunks > 1 else self.module
-        return self._once(self._unmasked, module) if variant.unmasked else module
-
     def _extract(self, module: fx.GraphModule, pricing: Pricing) -> Extraction:
         results = self.forward_outputs
         if self.totals:
@@ -199,7 +171,7 @@ class Joint:
         return extract(module, results, self.origin.name, self.parameters, pricing, self.fused)
 
     def _body(self, batches: int) -> "Joint":
-        (loop,) = loops_in(self._module(Variant(batches=batches)).graph)
+        (loop,) = loops_in(self.rewritten(Variant(batches=batches))[0].graph)
         module, results, totals = body_of(loop, batches)
         origin, shapes = Origin(f"{self.origin.name}, one micro-batch"), Shapes(module.graph)
         return replace(
@@ -211,18 +183,6 @@ class Joint:
             shapes=shapes,
             totals=totals,
         )
-
-    def _unmasked(self, module: fx.GraphModule) -> fx.GraphModule:
-        if (graph := without_causal_masks(module.graph)) is None:
-            return module
-        return as_module(module, with_flash_attention(graph), 1, self.fused)
-
-    def _finished(self, graph: fx.Graph) -> fx.GraphModule:
-        return as_module(self.module, graph, 1, self.fused)
-
-    def _looped(self, found: chunking.Chunkable) -> fx.GraphModule:
-        """The FX graph that all counts above 1 share. `emit` gives its loops their count."""
-        return chunking.apply(self.module, self.forward_outputs, found, 1, fused=self.fused)
 
 
 def _with_budget_range(extraction: Extraction) -> Graph:

@@ -11,6 +11,7 @@ from acsolve.pytorch.capture.joint import Joint
 from acsolve.pytorch.fx.values import UNBOUNDED_SIZE, Sizes
 from acsolve.pytorch.gradients.sinks import with_sinks
 from acsolve.pytorch.offload.link import with_link
+from acsolve.pytorch.rewrites.contract import Rewritten
 
 _MOST_CHUNKS = 256
 _MOST_ROUNDS = 1024  # of a loop inside the micro-batches' loop, over all of those
@@ -41,10 +42,11 @@ def variants_of(
     limit, chunk = options.limit, options.chunk
     counts, declined, chunked, warnings = [1], tuple[str, ...](), tuple[str, ...](), list[str]()
     if chunk not in (False, 1) and (chunk != "auto" or limit.kind == "peak"):
-        regions, declined = joint.chunkable.regions, joint.chunkable.declined
-        chunked = tuple(region.summary for region in regions)
-        if regions:
-            counts = _doubling(joint.chunkable.rows, most) if chunk == "auto" else [int(chunk)]
+        _, loss = joint.rewritten(Variant(chunks=2))
+        chunked, declined = tuple(split.label for split in loss.splits), loss.declined
+        if loss.splits:
+            rows = max(split.most for split in loss.splits)
+            counts = _doubling(rows, most) if chunk == "auto" else [int(chunk)]
         elif chunk != "auto":
             warnings += (f"chunk={chunk} is declined: {note}" for note in declined)
             declined = () if declined else ("nothing in this graph is worth chunking",)
@@ -56,6 +58,7 @@ def variants_of(
             f"while it is at most {UNBOUNDED_SIZE}: bound it with torch._check"
         )
     rewrites = chunk == "auto" and limit.kind == "peak"
+    masks = joint.rewritten(Variant(unmasked=True))[1] if rewrites else Rewritten()
     variants = Variants(
         lower,
         tuple(counts),
@@ -66,13 +69,13 @@ def variants_of(
         budget_range=lambda variant: joint.ranged_graph(variant.chunks, sizes).budget_range,
         regional_budget=None if options.shared else joint.regional_budget,
         chunked=chunked,
-        declined=declined,
+        declined=declined + masks.declined,
         warnings=tuple(warnings),
         small_pool=lambda variant: joint.extraction(variant, sizes, probing).small_pool,
         freed=freed,
         splits=_splits(joint, options, most) if rewrites else None,
         # Even where memory is ample, since a kernel that is told so skips half of its work.
-        form=Variant(unmasked=rewrites and joint.unmasked is not joint.module),
+        form=Variant(unmasked=masks.graph is not None),
     )
     return variants if joint.origin.whole else variants.among_others()
 
@@ -81,17 +84,16 @@ def _splits(joint: Joint, options: Options, most: int) -> Splits:
     def batches() -> Offer:
         if joint.totals or not (joint.origin.trains and options.micro_batches):
             return Offer()
-        if (batch := joint.batch).graph is None:
-            return Offer(declined=batch.declined)
-        if not (counts := _dividing(batch.size)):
-            cause = f"no count up to {_MOST_CHUNKS} divides its size, {batch.size}"
-            return Offer(declined=(f"The batch is not split: {cause}.",))
-        return Offer((Region(f"The batch of {batch.size}", counts),))
+        _, found = joint.rewritten(Variant(batches=2))
+        regions = (Region(label, _dividing(rows)) for label, rows, _ in found.splits)
+        return Offer(tuple(region for region in regions if region.counts), found.declined)
 
     def tiles() -> Offer:
-        kinds = joint.tiles.kinds
-        found = (Region(k.label, tuple(_doubling(k.rows, most)[1:]), k.bytes) for k in kinds)
-        return Offer(tuple(found), joint.tiles.declined)
+        _, found = joint.rewritten(Variant(tiles=(2,)))
+        regions = (
+            Region(s.label, tuple(_doubling(s.most, most)[1:]), s.bytes) for s in found.splits
+        )
+        return Offer(tuple(regions), found.declined)
 
     @cache
     def body(count: int) -> Variants:

@@ -17,7 +17,6 @@ from acsolve.planning.plan import Plan
 from acsolve.planning.variants import Variant, Variants
 from acsolve.pytorch import compat, progress, tracing
 from acsolve.pytorch.capture.dynamo import Code, CompiledGraph
-from acsolve.pytorch.capture.extract import work_of
 from acsolve.pytorch.capture.joint import Joint, Origin
 from acsolve.pytorch.codegen.emit import emit
 from acsolve.pytorch.codegen.inductor.compat import names_in, without_patterns
@@ -25,6 +24,7 @@ from acsolve.pytorch.codegen.inductor.compiler import Halves, Inductor
 from acsolve.pytorch.codegen.inductor.dry_run import dry_run, with_loops_counted
 from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.cuda import running
+from acsolve.pytorch.extraction.extract import work_of
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.fx.shapes import Shapes
 from acsolve.pytorch.fx.values import Sizing
@@ -33,7 +33,7 @@ from acsolve.pytorch.gradients.ops import FUNCTIONS
 from acsolve.pytorch.gradients.sinks import Sink, with_sinks
 from acsolve.pytorch.offload.link import far_memory
 from acsolve.pytorch.offload.ops import send, through
-from acsolve.pytorch.rewrites import chunking
+from acsolve.pytorch.rewrites.loops.pricing import loop_calls
 
 
 @dataclass(frozen=True)
@@ -251,7 +251,7 @@ class _Build:
             elif plan.chunks > 1:  # under a budget, where only the loops are compiled by now
                 looped = joint.extraction(plan.variant, plan.sizes).joint.graph
                 pricing = Pricing.of("flops", plan.sizes, probing=False)
-                calls = chunking.loop_calls(looped, plan.chunks, pricing)
+                calls = loop_calls(looped, plan.chunks, pricing)
                 run = with_loops_counted(plan, {loop.name: call for loop, call in calls.items()})
             else:
                 return plan

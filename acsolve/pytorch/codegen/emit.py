@@ -15,15 +15,18 @@ from acsolve.core.link import Transfers
 from acsolve.core.schedule import Schedule
 from acsolve.core.simulate import idle_buffers, transfer_events
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.describe import is_fused
-from acsolve.pytorch.capture.extract import Extraction
+from acsolve.pytorch.codegen import loops  # noqa: F401  # the kernel of the loops that are emitted
+from acsolve.pytorch.extraction.describe import is_fused
+from acsolve.pytorch.extraction.extract import Extraction
 from acsolve.pytorch.fx import batch_norm, roles
 from acsolve.pytorch.fx.values import SYMBOLIC, tensors_of
 from acsolve.pytorch.gradients import ops
 from acsolve.pytorch.gradients.sinks import Sink
 from acsolve.pytorch.offload import ops as offload
 from acsolve.pytorch.offload.link import nodes_by_buffer
-from acsolve.pytorch.rewrites import chunking, in_place
+from acsolve.pytorch.rewrites import in_place
+from acsolve.pytorch.rewrites.loops.loop import set_count
+from acsolve.pytorch.rewrites.loops.planned import set_body
 
 Values = MutableMapping[fx.Node, fx.Node]  # from a node of the joint graph to a copy of it
 Events = dict[tuple[int, bool], list[tuple[str, int]]]  # see `transfer_events`
@@ -333,9 +336,9 @@ class _Half:
         copy = self.graph.node_copy(node, lambda given: self._value(given, known))
         copy.meta[roles.SCRATCH_KEY] = self.scratch.get(node, 0)
         if node in self.counts:
-            chunking.set_count(copy, self.counts[node])
+            set_count(copy, self.counts[node])
         if node in self.bodies:
-            chunking.set_body(copy, _emit_body(*self.bodies[node]), self.scratch[node])
+            set_body(copy, _emit_body(*self.bodies[node]), self.scratch[node])
         if node in self.overwrites:
             self.overwrites[copy] = self.overwrites[node]
         return copy
@@ -374,7 +377,7 @@ def _fake_generator_state(node: fx.Node) -> Tensor:
 
 
 def _drop_needless_copies(forward: fx.Graph, saved: list[fx.Node]) -> None:
-    """An input's copy is needed if it outlives the input, and a result's if the result is saved."""
+    """An input's copy stays if it outlives the input, and a result's if it is saved or a view."""
 
     def last_use(node: fx.Node) -> fx.Node:
         return max((last_use(u) if roles.is_view(u) else u for u in node.users), default=node)
@@ -382,7 +385,8 @@ def _drop_needless_copies(forward: fx.Graph, saved: list[fx.Node]) -> None:
     end = next(n for n in forward.nodes if n.op == "output" or compat.mutates(n.target))
     for node in list(forward.nodes):
         if (roles.SNAPSHOT_KEY in node.meta and last_use(node) < end) or (
-            roles.RESULT_KEY in node.meta and roles.source(node) not in saved
+            roles.RESULT_KEY in node.meta
+            and not (roles.source(node) in saved or roles.is_view(roles.source(node)))
         ):
             node.replace_all_uses_with(roles.source(node))
             forward.erase_node(node)

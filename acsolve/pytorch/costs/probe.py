@@ -22,7 +22,6 @@ from acsolve.pytorch import compat
 from acsolve.pytorch.costs import custom, formulas, scaling
 from acsolve.pytorch.costs.kernel import Kernel, flops
 from acsolve.pytorch.costs.store import Store
-from acsolve.pytorch.cuda import blocks, workspaces
 from acsolve.pytorch.fx.values import Layout, allocated
 
 Quantity = Literal["scratch", "nanoseconds"]
@@ -145,8 +144,6 @@ def _run_on_card(
     quantity: Quantity, kernels: list[Kernel], device: torch.device
 ) -> dict[Kernel, int]:
     """On the caller's thread, since a new one would need cuBLAS workspaces of its own."""
-    if any(map(flops, kernels)):
-        workspaces.allocate(device)
     reserved = torch.cuda.memory_reserved(device)
     with compat.plain_dispatch():
         figures = _run_all(quantity, kernels, device)
@@ -180,12 +177,14 @@ def _scratch(kernel: Kernel) -> int:
     call()  # cuDNN's search for an algorithm, and whatever else only a first call allocates
     # The sum of all requests bounds the hole that they need, wherever each is placed. It also
     # leaves the user's peak statistics alone.
-    bytes_before, count_before = (
-        blocks.total(device, s) for s in ("requested_bytes", "allocation")
-    )
+    before = torch.cuda.memory_stats(device)
     call()
-    rounding = ALIGNMENT * (blocks.total(device, "allocation") - count_before - len(outputs))
-    return max(0, blocks.total(device, "requested_bytes") - bytes_before - made + rounding)
+    after = torch.cuda.memory_stats(device)
+    requests, requested = (
+        after[key] - before[key]
+        for key in ("allocation.all.allocated", "requested_bytes.all.allocated")
+    )
+    return max(0, int(requested - made + ALIGNMENT * (requests - len(outputs))))
 
 
 def _time(kernel: Kernel) -> int:

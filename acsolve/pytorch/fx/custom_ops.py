@@ -5,6 +5,7 @@ Any other custom op runs exactly once, unless the user's own checkpoint would re
 
 PURE_OPS = frozenset(
     {
+        "acsolve::chunk_loop",
         "bitsandbytes::dequantize_4bit",
         "bitsandbytes::dequantize_blockwise",
         "bitsandbytes::gemm_4bit",

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from acsolve.lowering import pins
 from acsolve.pytorch import compat
+from acsolve.pytorch.fx import custom_ops
+from acsolve.pytorch.fx.compat import triton_module
 from acsolve.pytorch.fx.values import SYMBOLIC, tensors_of
 
 aten = torch.ops.aten
@@ -20,7 +22,6 @@ aten = torch.ops.aten
 SNAPSHOT_KEY = "acsolve_snapshot"  # a copy of an input, for ops to read
 RESULT_KEY = "acsolve_result"  # a copy of a result, for the caller
 LATE_KEY = "acsolve_late"  # a copy of a forward op that may only run in backward
-LOOP_KEY = "acsolve_loop"  # a loop over chunks, which is pure though it is a custom op
 PLACED_KEY = "acsolve_placed"  # its result was allocated by an earlier op
 SCRATCH_KEY = "acsolve_scratch"  # in an emitted graph, the bytes that the plan gives an op
 
@@ -116,7 +117,7 @@ def draws(node: fx.Node) -> bool:
     if not isinstance(target, compat.OpOverload):
         return False
     if target.namespace not in pins.BUILT_IN:
-        return LOOP_KEY not in node.meta
+        return not _is_known_pure(node)
     if torch.Tag.nondeterministic_seeded not in target.tags:
         return False
     # Inductor's own random ops are functions of a seed tensor.
@@ -150,7 +151,7 @@ def pin(node: fx.Node) -> str:
 def _unsafe(node: fx.Node) -> str:
     """Why an op must run once and in order, with the ops in its bodies, or nothing."""
     target: Any = node.target
-    if LOOP_KEY in node.meta:
+    if _is_known_pure(node):
         return ""
     if isinstance(target, compat.HigherOrderOperator):
         if target.name() == "triton_kernel_wrapper_functional":  # its cost is unknown too
@@ -171,6 +172,13 @@ def _unsafe(node: fx.Node) -> str:
         checkpointed=node.meta.get("recompute") in _RECOMPUTE,
         unrepeatable=draws(node) and not _replayable(node),
     )
+
+
+def _is_known_pure(node: fx.Node) -> bool:
+    """True for a custom op or a Triton kernel that `custom_ops` lists, unless it has dropout."""
+    if str(node.target) == "triton_kernel_wrapper_functional":
+        return triton_module(node.kwargs["kernel_idx"]) in custom_ops.PURE_TRITON_MODULES
+    return custom_ops.is_pure(node.target) and not compat.argument(node, "dropout_p")
 
 
 def _replayable(node: fx.Node) -> bool:

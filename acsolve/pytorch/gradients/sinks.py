@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from acsolve.core.graph import Op
 from acsolve.core.updates import UPDATE, guarded
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.extract import Extraction
+from acsolve.pytorch.extraction.extract import Extraction
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.fx.values import form
 

@@ -13,8 +13,8 @@ from acsolve.core.graph import Graph
 from acsolve.core.link import Link
 from acsolve.planning.options import Offload
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.extract import Extraction, main_device
 from acsolve.pytorch.costs.store import Store
+from acsolve.pytorch.extraction.extract import Extraction, main_device
 from acsolve.pytorch.offload.far import FarMemory, page_for
 from acsolve.pytorch.offload.files import File
 from acsolve.pytorch.offload.pinned import Pinned

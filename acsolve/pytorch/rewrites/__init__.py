@@ -1,15 +1,15 @@
-"""Rewrites of a joint graph.
+"""Rewrites of a joint graph. `contract` says what one is, and `attempt` is the way to run it.
 
-`PASSES` run in this order on every graph, before it is planned. Three more rewrites are choices
-of the planner, and leave that graph as it is: `masks`, `chunking`, and then `in_place`.
+`prepare.PASSES` tidy every graph first, and `in_place` comes last, on the lowered graph.
 """
 
-from acsolve.pytorch.rewrites import prepare
+from acsolve.pytorch.rewrites import loss, masks, micro_batches, tiles
+from acsolve.pytorch.rewrites.contract import Rewrite
 
-PASSES = (
-    prepare.tag_backward,
-    prepare.merge_duplicates,
-    prepare.keep_old_values,
-    prepare.honour_must_recompute,
-    prepare.separate_results,
+# In the order in which they run. Each is a choice of the planner, made in a `Variant`.
+REWRITES = (
+    Rewrite("The loss is not chunked", lambda v: v.chunks > 1 or bool(v.tiles), loss),
+    Rewrite("The masks are not dropped", lambda v: v.unmasked or v.is_split, masks),
+    Rewrite("The layers are not tiled", lambda v: bool(v.tiles), tiles),
+    Rewrite("The batch is not split", lambda v: v.batches > 1, micro_batches),
 )

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     Size,
     arguments,
     is_tensor,
@@ -19,7 +19,7 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     shape,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.placement import RESHAPES
+from acsolve.pytorch.rewrites.loops.placement import RESHAPES
 
 _EXACT = (torch.int64, torch.int32, torch.bool)
 _FILLS = {"ones": 1, "new_ones": 1, "ones_like": 1, "zeros": 0, "new_zeros": 0, "zeros_like": 0}

@@ -3,14 +3,17 @@
 On most cards a mask makes PyTorch choose its memory-efficient kernel, which is much slower.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.editor import Editor, Unrecordable
-from acsolve.pytorch.rewrites.chunking.nodes import arguments, hint, op_name, same, value
+from acsolve.pytorch.fx.nodes import arguments, hint, op_name, same, value
+from acsolve.pytorch.rewrites.editor import Editor, Unrecordable
+from acsolve.pytorch.rewrites.loops.boundary import ordered_like
 
 aten = torch.ops.aten
 
@@ -20,17 +23,10 @@ _OPERANDS = ("query", "key", "value")
 _WIDTHS = range(8, 129, 8)
 
 
-def with_flash_attention(graph: Graph) -> Graph:
-    """A copy of the graph with flash attention wherever that can run, or else the graph."""
-    if not any(map(_suits_flash, graph.nodes)):
-        return graph
-    editor = Editor(graph)
-    try:
-        for node in list(filter(_suits_flash, editor.graph.nodes)):
-            _exchange(editor, node)
-    except Unrecordable:
-        return graph
-    return editor.graph
+def use_flash_attention(editor: Editor) -> None:
+    for node in list(filter(_suits_flash, editor.graph.nodes)):
+        scale = arguments(node)["scale"]
+        exchange(editor, node, partial(_forward, scale), partial(_backward, scale))
 
 
 def _suits_flash(node: Node) -> bool:
@@ -47,42 +43,40 @@ def _suits_flash(node: Node) -> bool:
     return torch.backends.cuda.can_use_flash_attention(call)
 
 
-def _exchange(editor: Editor, attention: Node) -> None:
-    named, parts = arguments(attention), _parts(attention)
-    operands, scale = [named[name] for name in _OPERANDS], named["scale"]
+def _forward(scale: float | None, *operands: Tensor) -> list[Tensor]:
+    out, sums, _, _, _, _, seed, offset, _ = aten._scaled_dot_product_flash_attention(
+        *operands, 0.0, True, scale=scale
+    )
+    return [*operands, out, sums, seed, offset]
 
-    def forward(*operands: Tensor) -> list[Any]:
-        out, sums, _, _, _, _, seed, offset, _ = aten._scaled_dot_product_flash_attention(
-            *operands, 0.0, True, scale=scale
-        )
-        return [_heads_inside(out), out, sums, seed, offset]
 
-    def backward(gradient: Tensor, *saved: Tensor) -> list[Tensor]:
-        *tensors, seed, offset = saved
-        length = gradient.shape[-2]
-        found = aten._scaled_dot_product_flash_attention_backward(
-            gradient, *tensors, None, None, length, length, 0.0, True, seed, offset, scale=scale
-        )
-        return list(map(_heads_inside, found))
+def _backward(scale: float | None, gradient: Tensor, *saved: Tensor) -> Any:
+    *tensors, seed, offset = saved
+    length = gradient.shape[-2]
+    return aten._scaled_dot_product_flash_attention_backward(
+        gradient, *tensors, None, None, length, length, 0.0, True, seed, offset, scale=scale
+    )
 
-    result, *saved = editor.record(attention, forward, *operands)
-    readers = {reader for place in parts.keys() - {0} for reader in parts[place].users}
-    for reader in readers:
-        if op_name(reader) != f"{_EFFICIENT}_backward":
-            raise Unrecordable(f"{reader.name} reads what the efficient kernel saves")
-        gradients = editor.record(reader, backward, reader.args[0], *operands, *saved)
-        for place, part in _parts(reader).items():
-            editor.replace(part, gradients[place])
+
+def exchange(
+    editor: Editor, attention: Node, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> None:
+    """Replace a fused attention kernel and its backward.
+
+    `forward` takes the queries, keys and values. It gives them, its result, and whatever else
+    `backward` takes after the result's gradient.
+    """
+
+    def replace_parts(old: Node, new: Sequence[Node]) -> None:
+        for part in list(old.users):
+            # The views that follow rely on the old kernel's order in memory.
+            ordered = partial(ordered_like, like=value(part))
+            editor.replace(part, editor.record(old, ordered, new[part.args[1]]))  # type: ignore[index]
             editor.prune([part])
-    for part in _parts(attention).values():
-        editor.replace(part, result)
-        editor.prune([part])
 
-
-def _parts(node: Node) -> dict[Any, Node]:
-    return {part.args[1]: part for part in node.users}
-
-
-def _heads_inside(tensor: Tensor) -> Tensor:
-    """In the efficient kernel's order in memory, on which the views that follow rely."""
-    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+    saved = editor.record(attention, forward, *(arguments(attention)[name] for name in _OPERANDS))
+    for reader in {reader for part in attention.users if part.args[1] for reader in part.users}:
+        if op_name(reader) != f"{op_name(attention)}_backward":
+            raise Unrecordable(f"{reader.name} reads what an attention kernel saves")
+        replace_parts(reader, editor.record(reader, backward, reader.args[0], *saved))
+    replace_parts(attention, saved[3:4])

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from acsolve.core.graph import Op
 from acsolve.lowering.facts import Value
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.extract import Extraction
+from acsolve.pytorch.extraction.extract import Extraction
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.fx.values import form
 

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from acsolve.pytorch.rewrites.affine import Affine, affine, inequality
-from acsolve.pytorch.rewrites.chunking.editor import Editor, Unrecordable
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     CPU_ATTENTION,
     Size,
     arguments,
@@ -26,32 +24,33 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     value,
     with_arguments,
 )
-from acsolve.pytorch.rewrites.chunking.placement import RESHAPES
-from acsolve.pytorch.rewrites.chunking.rules import mask_of
+from acsolve.pytorch.rewrites.affine import Affine, affine, inequality
+from acsolve.pytorch.rewrites.contract import Rewritten, Setting
+from acsolve.pytorch.rewrites.editor import Editor
+from acsolve.pytorch.rewrites.flash import use_flash_attention
+from acsolve.pytorch.rewrites.loops.placement import RESHAPES
+from acsolve.pytorch.rewrites.loops.rules import mask_of
 
 _ALIGNMENT = 16  # in elements, of the rows of a mask on CUDA
 
 
-def without_causal_masks(graph: Graph) -> Graph | None:
-    """A copy of the graph with those masks dropped, or None if it has none.
+def accepts(graph: Graph, setting: Setting) -> bool:
+    return any(_key_terms(node) is not None for node in graph.nodes)
 
-    Of a mask that also hides some keys from all queries, such as padding, that one row stays.
-    """
-    if all(_key_terms(node) is None for node in graph.nodes):
-        return None
+
+def apply(graph: Graph, setting: Setting) -> Rewritten:
+    """Of a mask that also hides some keys from all queries, such as padding, that one row stays."""
     editor = Editor(graph)
     rows: dict[Node, Node | None] = {}
-    try:
-        for node in list(editor.graph.nodes):
-            if (terms := _key_terms(node)) is not None and (mask := mask_of(node)):
-                if mask not in rows:
-                    rows[mask] = _key_mask(editor, node, mask, terms) if terms else None
-                name = "attn_mask" if "attn_mask" in arguments(node) else "attn_bias"
-                _set_arguments(node, {name: rows[mask], "is_causal": True})
-    except Unrecordable:
-        return None
+    for node in list(editor.graph.nodes):
+        if (terms := _key_terms(node)) is not None and (mask := mask_of(node)):
+            if mask not in rows:
+                rows[mask] = _key_mask(editor, node, mask, terms) if terms else None
+            name = "attn_mask" if "attn_mask" in arguments(node) else "attn_bias"
+            _set_arguments(node, {name: rows[mask], "is_causal": True})
     editor.prune(rows)
-    return editor.graph
+    use_flash_attention(editor)
+    return Rewritten(editor.graph)
 
 
 def _set_arguments(node: Node, changes: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Tidy a joint graph so that any op which is not pinned can run again at any later time."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -9,18 +8,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from acsolve.pytorch import compat
 from acsolve.pytorch.fx import batch_norm, roles
+from acsolve.pytorch.fx.nodes import arguments, op_name, shape
 from acsolve.pytorch.fx.values import tensors_of
+from acsolve.pytorch.rewrites.contract import Setting
 
 _CLONE = torch.ops.aten.clone.default
-
-
-class Setting(NamedTuple):
-    """What every pass is told about the joint graph that it rewrites."""
-
-    forward_outputs: int
-    parameters: frozenset[str]  # by the name of the placeholder
-    whole: bool  # whether the graph is all of the step
-    fused: bool  # whether Inductor will compile it
 
 
 def tag_backward(joint: fx.GraphModule, setting: Setting) -> None:
@@ -30,6 +22,21 @@ def tag_backward(joint: fx.GraphModule, setting: Setting) -> None:
     for node in joint.graph.nodes:
         if node > end and node.op == "call_function" and not roles.side(node):
             node.meta["partitioner_tag"] = "is_backward"
+
+
+def equate_sizes(joint: fx.GraphModule, setting: Setting) -> None:
+    """Have Dynamo guard that an index is as long as the tensor that it picks from, if it now is.
+
+    `gather` also takes a shorter one, so their dynamic sizes are unrelated, and no rewrite could
+    follow the rows through it.
+    """
+    for node in joint.graph.nodes:
+        if op_name(node) in ("gather", "scatter", "scatter_add", "scatter_reduce"):
+            source, dim, index, *_ = arguments(node).values()
+            for axis, sizes in enumerate(zip(shape(source), shape(index), strict=False)):
+                traced = {compat.hint(n) if isinstance(n, torch.SymInt) else n for n in sizes}
+                if axis != dim % len(shape(source)) and len(traced) == 1 and None not in traced:
+                    bool(sizes[0] == sizes[1])  # Dynamo guards on whatever is compared
 
 
 def merge_duplicates(joint: fx.GraphModule, setting: Setting) -> None:
@@ -71,8 +78,8 @@ def keep_old_values(joint: fx.GraphModule, setting: Setting) -> None:
             for reader in set(readers) - forward:
                 reader.meta["partitioner_tag"] = "must_be_in_backward"
             readers = [reader for reader in readers if reader in forward]
-        state = not (setting.whole or node.name in setting.parameters or roles.is_tangent(node))
-        volatile = state and not any(value.requires_grad for value in tensors_of(node))
+        steady = setting.is_full_graph or node.name in setting.parameters or roles.is_tangent(node)
+        volatile = not steady and not any(value.requires_grad for value in tensors_of(node))
         # If backward itself reads a volatile input, eager forbids changing it too.
         if readers and (node in changed or (volatile and forward.issuperset(readers))):
             _snapshot(node, readers)
@@ -131,6 +138,16 @@ def honour_must_recompute(joint: fx.GraphModule, setting: Setting) -> None:
         for node in user.all_input_nodes:
             if node in copies:
                 user.replace_input_with(node, copies[node])
+
+
+PASSES = (
+    tag_backward,
+    equate_sizes,
+    merge_duplicates,
+    keep_old_values,
+    honour_must_recompute,
+    separate_results,
+)
 
 
 def _must_recompute(node: fx.Node) -> bool:

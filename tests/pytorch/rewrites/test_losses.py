@@ -1,8 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 import acsolve
 from acsolve.pytorch.explain import report
+from tests.pytorch.rewrites.case import Case, head
 from tests.pytorch.rewrites.cross_entropy import CROSS_ENTROPY
 from tests.pytorch.rewrites.losses import CASES
 from tests.pytorch.rewrites.steps import assert_like_eager, chunks_of, usage
@@ -18,6 +20,7 @@ DYNAMIC = (
     "three_dimensions",
     "everything_at_once",
     "contrastive",
+    "contrastive_by_diagonal",
 )
 
 
@@ -30,7 +33,7 @@ def on_both_backends(names, **quick):
 
 
 STATIC_RUNS = list(on_both_backends(CASES, aot_eager=CASES, inductor=QUICK_ON_INDUCTOR))
-DYNAMIC_RUNS = list(on_both_backends(DYNAMIC, aot_eager=DYNAMIC[:2], inductor=()))
+DYNAMIC_RUNS = list(on_both_backends(DYNAMIC, aot_eager=(*DYNAMIC[:2], DYNAMIC[-1]), inductor=()))
 
 
 @pytest.mark.parametrize(("name", "backend"), STATIC_RUNS)
@@ -64,3 +67,30 @@ def test_one_compilation_serves_other_shapes(name, backend):
 def test_the_variants_of_cross_entropy_ignore_a_whole_chunk():
     padded = CROSS_ENTROPY["ignore_index"].tensors().padded
     assert any((chunk == -100).all() for chunk in padded.flatten().tensor_split(CHUNKS))
+
+
+def gathered(t):
+    return F.softplus(0.01 * head(t).log_softmax(-1).gather(-1, t.labels[..., None]).sum(1)).mean()
+
+
+def scattered(t):
+    return head(t)[:, :-1].scatter(-1, t.labels[:, 1:, None], 0.0).logsumexp(-1).mean()
+
+
+@pytest.mark.parametrize("loss", [gathered, scattered])
+def test_an_index_whose_length_changes_with_the_scores_is_chunked_at_every_length(loss):
+    step = acsolve.compile(loss, peak="1MiB", backend="aot_eager", effort=0.1)
+    for length in (300, 211, 280):
+        tensors = Case(loss).tensors(4, length)
+        assert_like_eager(step, loss, tensors)
+    assert usage(step, tensors).peak_bytes <= 2**20 < tensors.given.nbytes
+
+
+def test_a_length_that_is_padded_to_a_multiple_is_chunked():
+    def loss(t):
+        x = F.pad(t.x, (0, 0, 0, -t.x.shape[1] % 16)).unflatten(1, (-1, 16))
+        return (x @ t.w.T).logsumexp(-1).sum(1).square().mean()
+
+    step = acsolve.compile(loss, budget=1.0, chunk=4, backend="aot_eager", dynamic=True)
+    assert_like_eager(step, loss, Case(loss).tensors(3, 70))
+    assert chunks_of(step) == [4]

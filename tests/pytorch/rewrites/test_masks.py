@@ -9,7 +9,7 @@ import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from acsolve.pytorch.explain import report
-from acsolve.pytorch.rewrites.masks import without_causal_masks
+from acsolve.pytorch.rewrites import masks
 from tests.pytorch.helpers import peak_of, planned
 
 LENGTH = 40
@@ -64,9 +64,9 @@ def test_only_a_causal_mask_is_dropped_and_the_gradients_stay(name):
     # With padding on the left, the first queries see no key at all.
     real = torch.stack([places < 30, places > 6]).view(2, 1, 1, LENGTH)
     traced = make_fx(step, tracing_mode="fake")(x, real)
-    graph = without_causal_masks(traced.graph)
-    assert (graph is not None) == (name in CAUSAL)
-    if graph:
+    assert masks.accepts(traced.graph, None) == (name in CAUSAL)
+    if name in CAUSAL:
+        graph = masks.apply(traced.graph, None).graph
         shapes = (getattr(node.meta.get("val"), "shape", ()) for node in graph.nodes)
         assert all(shape[-2:] != (LENGTH, LENGTH) for shape in shapes)
         torch.testing.assert_close(torch.fx.GraphModule(traced, graph)(x, real), step(x, real))

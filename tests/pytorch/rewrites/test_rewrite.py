@@ -9,17 +9,20 @@ from acsolve.pytorch.check import measure
 from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.explain import report
 from acsolve.pytorch.fx import roles
-from acsolve.pytorch.rewrites import chunking
+from acsolve.pytorch.rewrites import REWRITES
+from acsolve.pytorch.rewrites.contract import Setting, attempt
+from acsolve.pytorch.rewrites.loops.loop import loops_in
+from acsolve.pytorch.rewrites.loops.pricing import loop_call, loop_work
 from tests.pytorch.rewrites.losses import CASES
 from tests.pytorch.rewrites.steps import assert_like_eager, chunks_of, train, usage
 
 
 def joint_of(name):
-    """The joint graph of a case, and the number of its forward outputs."""
+    """The joint graph of a case, and its setting."""
     found = []
 
     def partition(joint, inputs, *, num_fwd_outputs, **_):
-        found.extend((joint, num_fwd_outputs))
+        found.extend((joint, Setting(num_fwd_outputs, frozenset(), True, False)))
         return compat.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs)
 
     backend = compat.aot_autograd(fw_compiler=compat.boxed_nop, partition_fn=partition)
@@ -28,14 +31,12 @@ def joint_of(name):
 
 
 def test_the_rewrite_is_a_copy_with_true_values():
-    joint, outputs = joint_of("everything_at_once")
+    joint, setting = joint_of("everything_at_once")
     before = str(joint.graph)
-    chunkable = chunking.find(joint, outputs)
-    few, many = (chunking.apply(joint, outputs, chunkable, chunks) for chunks in (4, 64))
+    few, found = attempt(REWRITES[0], joint, setting)
 
     assert str(joint.graph) == before
-    assert chunkable.rows == 256 and not chunkable.declined
-    assert [n.name for n in few.graph.nodes] == [n.name for n in many.graph.nodes]
+    assert [split.most for split in found.splits] == [256] and not found.declined
     for ours, theirs in zip(roles.outputs(few), roles.outputs(joint), strict=True):
         if theirs is not None:
             assert ours.meta["tensor_meta"][:2] == theirs.meta["tensor_meta"][:2]
@@ -43,9 +44,8 @@ def test_the_rewrite_is_a_copy_with_true_values():
     for node in filter(roles.is_view, few.graph.nodes):
         base = roles.source(node).meta["val"]
         assert compat.storage_id(node.meta["val"]) == compat.storage_id(base)
-    (first,), (second,) = (
-        chunking.price_loops(few.graph, chunks, Pricing()).values() for chunks in (4, 64)
-    )
+    (loop,), pricing = loops_in(few.graph), Pricing()
+    first, second = (loop_work(loop_call(loop, n, pricing), pricing) for n in (4, 64))
     assert first.flops == second.flops == 3 * 2 * 256 * 8 * 320
     assert first.scratch > 10 * second.scratch
 
@@ -97,8 +97,8 @@ def test_a_returned_loss_can_be_changed_in_place():
 
 
 def test_pytorchs_flop_counter_sees_into_a_loop():
-    joint, outputs = joint_of("bias")
-    module = chunking.apply(joint, outputs, chunking.find(joint, outputs), 4)
+    joint, setting = joint_of("bias")
+    module = attempt(REWRITES[0], joint, setting)[0]
     given = (node.meta["val"] for node in module.graph.find_nodes(op="placeholder"))
     inputs = [torch.zeros(value.shape, dtype=value.dtype) for value in given]
     with FlopCounterMode(display=False) as counter:

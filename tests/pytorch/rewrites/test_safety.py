@@ -7,9 +7,8 @@ from torch._inductor.exc import InductorError
 
 import acsolve
 from acsolve.core.errors import PlanWarning
-from acsolve.pytorch.rewrites import chunking
-from acsolve.pytorch.rewrites.chunking import rewrite, runner
-from acsolve.pytorch.rewrites.chunking.editor import Unrecordable
+from acsolve.pytorch.codegen import loops
+from acsolve.pytorch.rewrites import REWRITES, contract
 from tests.pytorch.rewrites.case import CLASSES, Case, flat_cross_entropy, head
 from tests.pytorch.rewrites.losses import CASES
 from tests.pytorch.rewrites.steps import assert_like_eager, chunks_of, usage
@@ -60,42 +59,39 @@ def test_a_declined_loss_runs_whole_and_explain_says_why(loss, phrases):
         assert phrase in acsolve.explain(step)
 
 
-@pytest.mark.parametrize("stage", [(rewrite, "price_loops"), (chunking, "apply")])
-def test_an_edit_that_the_graph_cannot_express_keeps_the_original_graph(stage, monkeypatch):
-    def fail(*_, **__):
-        raise Unrecordable("a made-up fault")
-
-    monkeypatch.setattr(*stage, fail)  # after the copy has been rewritten
-    case = CASES["bias"]
-    step = chunked(case.loss)
-    assert_like_eager(step, case.loss, case.tensors())
-    assert chunks_of(step) == [1]
-    assert "a made-up fault" in acsolve.explain(step)
+STAGES = [(rewrite.rule, name) for rewrite in REWRITES for name in ("accepts", "apply")]
 
 
-@pytest.mark.parametrize("stage", ["find_seeds", "price_loops"])
-def test_a_fault_in_the_rewrite_is_raised_and_is_no_note(stage, monkeypatch):
-    def fail(*_, **__):
-        raise KeyError("a made-up fault")
+@pytest.mark.parametrize(
+    "stage",
+    [*STAGES, (contract, "_finished")],
+    ids=lambda s: f"{s[0].__name__.rpartition('.')[2]}.{s[1]}",
+)
+def test_a_rewrite_that_fails_is_declined_and_the_step_runs(stage, monkeypatch):
+    def loss(t):
+        heads, places = (t.x * t.mask[..., None])[:, None], torch.arange(t.x.shape[1])
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, places[:, None] >= places)
+        hidden = F.linear(mixed[:, 0], t.w2).tanh() @ t.w2
+        return flat_cross_entropy(F.linear(hidden @ t.w2[:8], t.w), t.labels)
 
-    monkeypatch.setattr(rewrite, stage, fail)
-    case = CASES["bias"]
-    with pytest.raises(Exception, match=r"KeyError.*a made-up fault"):
-        chunked(case.loss)(case.tensors())
+    monkeypatch.setattr(*stage, lambda *_: {}["a made-up fault"])
+    step = acsolve.compile(loss, peak="min", backend="aot_eager", effort=0.01)
+    assert_like_eager(step, loss, Case(loss).tensors(2, 4))
+    assert "the rewrite failed with KeyError: 'a made-up fault'" in acsolve.explain(step)
 
 
 def test_a_fault_in_compiling_a_body_is_raised_and_is_no_warning(monkeypatch):
-    monkeypatch.setattr(runner, "compile_alone", lambda *_: {}["a made-up fault"])
+    monkeypatch.setattr(loops, "compile_alone", lambda *_: {}["a made-up fault"])
     with pytest.raises(KeyError, match="a made-up fault"):
-        runner._compile(torch.fx.symbolic_trace(torch.nn.ReLU()), [])
+        loops._compile(torch.fx.symbolic_trace(torch.nn.ReLU()), [])
 
 
 def test_a_body_that_inductor_cannot_compile_runs_unfused(monkeypatch):
     def fail(*_):
         raise InductorError(RuntimeError("no compiler"), None)
 
-    monkeypatch.setattr(runner, "compile_alone", fail)
-    monkeypatch.setattr(runner, "_static", {})
+    monkeypatch.setattr(loops, "compile_alone", fail)
+    monkeypatch.setattr(loops, "_static", {})
     case = CASES["two_dimensions"]
     step = chunked(case.loss, backend="inductor")
     with pytest.warns(PlanWarning, match="runs unfused"):

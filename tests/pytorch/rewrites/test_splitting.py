@@ -16,7 +16,7 @@ from acsolve.planning.variants import Variant
 from acsolve.pytorch.check import measure
 from acsolve.pytorch.explain import report
 from acsolve.pytorch.rehearsal import rehearse
-from acsolve.pytorch.rewrites.chunking import tiles
+from acsolve.pytorch.rewrites import tiles
 from tests.pytorch.helpers import Tower, peak_of, planned, training_run
 
 pytestmark = pytest.mark.filterwarnings("error::acsolve.core.errors.PlanWarning")
@@ -90,7 +90,9 @@ def test_no_rewrite_is_priced_below_the_ops_that_it_runs():
     (traced,) = rehearse(model, tokens, cost=cost).traced
     joint = traced.joint
     whole = joint.graph(Variant(unmasked=True), probing=False)
-    tiled = joint.graph(Variant(2, tiles=(2,) * len(joint.tiles.kinds)), probing=False)
+    tiled = joint.graph(
+        Variant(2, tiles=(2,) * len(joint.rewritten(Variant(tiles=(2,)))[1].splits)), probing=False
+    )
     repeated = sum(op.flops for op in tiled.ops) - sum(op.flops for op in whole.ops)
     assert repeated > 0
     assert tiled.base_cost >= whole.base_cost + cost.nanoseconds(repeated, 0)
@@ -113,6 +115,16 @@ def test_a_convolutional_network_with_norms_and_pooling_runs_as_micro_batches():
     model = Loss(net, lambda net, x: F.cross_entropy(net(x), labels)).double()
     _, plan = checked(model, torch.randn(6, 2, 16, 16).double(), 1e-10, peak="min")
     assert plan.variant.batches == 6
+
+
+def test_a_micro_batched_loss_can_be_divided_in_place():
+    model, x = mlp()
+    step = planned(lambda x: model.net(x).square().mean(), peak="min", effort=0.1)
+    found, wanted = step(x), model.net(x).square().mean()
+    found /= 2
+    assert report(step).plans[0].variant.batches > 1
+    weights = list(model.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(y, weights) for y in (found, wanted / 2)))
 
 
 def test_dropout_draws_what_it_draws_in_eager():

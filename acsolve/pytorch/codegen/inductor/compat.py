@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._guards import detect_fake_mode
-from torch._inductor import lowering, memory
+from torch._inductor import memory
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.compile_fx import compile_fx as _compile_fx
@@ -57,11 +57,6 @@ def compile_fx_inner(graph: fx.GraphModule, examples: Any, **keywords: Any) -> A
         mock.patch("torch._inductor.graph.make_fallback", partial(make_fallback, warn=False)),
     ):
         return _compile_fx_inner(graph, examples, **keywords)
-
-
-def has_lowering(target: Any) -> bool:
-    """Whether Inductor does anything with the op but call it."""
-    return target in lowering.lowerings and target not in lowering.fallbacks
 
 
 def passing_through(function: Function) -> Function:

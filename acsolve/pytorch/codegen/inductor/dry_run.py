@@ -15,17 +15,19 @@ from acsolve.core.simulate import simulate
 from acsolve.core.step import Indices, Ports, Run
 from acsolve.planning.plan import Plan
 from acsolve.pytorch import compat as torch_compat
-from acsolve.pytorch.capture.extract import span
 from acsolve.pytorch.capture.joint import Joint
 from acsolve.pytorch.capture.meter import Meter
 from acsolve.pytorch.codegen.inductor.loading import Half, current_line, loaded, stand_in
+from acsolve.pytorch.codegen.loops import generated
 from acsolve.pytorch.costs import probe, smaller
 from acsolve.pytorch.costs.kernel import Kernel
 from acsolve.pytorch.costs.pricing import Pricing, Scratch
+from acsolve.pytorch.extraction.extract import span
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.gradients.ops import deliver, deliver_product
 from acsolve.pytorch.offload import ops as offload
-from acsolve.pytorch.rewrites import chunking
+from acsolve.pytorch.rewrites.loops.loop import chunk_loop
+from acsolve.pytorch.rewrites.loops.pricing import scratch_as_compiled
 
 aten = torch.ops.aten
 
@@ -44,7 +46,7 @@ def dry_run(plan: Plan, joint: Joint, halves: Sequence[Half]) -> Counted:
     for op in plan.graph.ops:
         name = op.target or op.name
         by_target[name] = max(op.scratch, by_target.get(name, 0))
-    by_target.pop(str(chunking.chunk_loop), None)
+    by_target.pop(str(chunk_loop), None)
     floors: Counter[Any] = Counter()
     pricing = Pricing.of("flops", plan.sizes, probing=True)
     for node, size in smaller.scratch(joint.module.graph.nodes, pricing).items():
@@ -79,16 +81,18 @@ def with_loops_counted(plan: Plan, calls: Mapping[str, Kernel]) -> Run:
 
 def loop_scratch(call: Kernel) -> int:
     """Of a loop over chunks, from the code that Inductor generates for its body."""
-    return chunking.scratch_as_compiled(call, _body_memory)
+    return scratch_as_compiled(call, _body_memory)
 
 
 def _scratch(kernels: list[Kernel]) -> dict[Kernel, int]:
-    loops = {k: loop_scratch(k) for k in kernels if k.target is chunking.chunk_loop}
+    loops = {k: loop_scratch(k) for k in kernels if k.target is chunk_loop}
     return probe.scratch(kernels) | loops
 
 
-def _body_memory(body: Half) -> tuple[int, int]:
-    """The most bytes that a loop's body takes, and those that it returns."""
+def _body_memory(program: str, inputs: list[Any]) -> tuple[int, int] | None:
+    """The most bytes that a loop's compiled body takes, and those that it returns."""
+    if (body := generated(program, inputs)) is None:
+        return None
     meter = Meter({})
     with torch_compat.FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         meter.add_inputs(given := [stand_in(value, {}) for value in body.inputs])

@@ -14,8 +14,8 @@ from torch import fx
 
 from acsolve.core.errors import BudgetError
 from acsolve.pytorch import compat as torch_compat
-from acsolve.pytorch.capture.describe import is_fused, is_kernel, readers
 from acsolve.pytorch.codegen.inductor import compat
+from acsolve.pytorch.extraction.describe import is_fused, is_kernel, readers
 from acsolve.pytorch.fx import roles
 
 _VISIBLE = "user_visible_output_idxs"  # the outputs whose strides Inductor must keep

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
-from acsolve.pytorch.rewrites.chunking.advice import describe
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     PRODUCTS,
+    ancestors,
     count,
+    forward_results,
     hint,
     is_layer,
     is_tensor,
@@ -17,9 +18,9 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     tensor_inputs,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.placement import place
-from acsolve.pytorch.rewrites.chunking.rows import Blocked, Rows
-from acsolve.pytorch.rewrites.chunking.rules import is_pointwise
+from acsolve.pytorch.rewrites.loops.placement import place
+from acsolve.pytorch.rewrites.loops.rows import Blocked, Rows
+from acsolve.pytorch.rewrites.loops.rules import is_pointwise
 
 _WIDENING = 2  # a seed's rows are at least this many times as wide as those that it reads
 _MINOR = 16  # a value this many times smaller than a seed's does not set the peak
@@ -37,15 +38,15 @@ class Choice:
 @dataclass(frozen=True)
 class Seed:
     name: str  # of its node, in the joint graph and in any copy
-    label: str
     choices: tuple[Choice, ...]  # best first
 
 
-def find_seeds(graph: Graph, forward: set[Node]) -> list[Seed]:
+def find_seeds(graph: Graph, forward_outputs: int) -> list[Seed]:
     """The widening ops at the end of forward, largest first.
 
     An op that two more layers follow belongs to the model's trunk, where recomputation does better.
     """
+    forward = ancestors(forward_results(graph, forward_outputs))
     layers: dict[Node, int] = {}  # the most layers on a path from a node to forward's results
     found: dict[Node, list[Choice]] = {}
     for node in reversed(graph.nodes):
@@ -61,7 +62,7 @@ def find_seeds(graph: Graph, forward: set[Node]) -> list[Seed]:
     for best, *_ in found.values():
         narrow[best.width] = max(best.narrow, narrow.get(best.width, 0))
     return [
-        Seed(node.name, describe(node), tuple(_widened(choice, narrow) for choice in found[node]))
+        Seed(node.name, tuple(_widened(choice, narrow) for choice in found[node]))
         for node in nodes
         if count(shape(node)) * _MINOR > count(shape(nodes[0]))
     ]

@@ -1,4 +1,4 @@
-"""Turn a loop's program into a function, compiled once for each size of chunk or once for all."""
+"""Run a loop over chunks. Its body is compiled once for each size of chunk, or once for all."""
 
 import copy
 import itertools
@@ -8,23 +8,36 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from acsolve.core.errors import PlanWarning
 from acsolve.pytorch.codegen.inductor.alone import compile_alone, compile_in_order
 from acsolve.pytorch.codegen.inductor.loading import Half
 from acsolve.pytorch.compat import tree_leaves
-from acsolve.pytorch.fx.values import Layout
-from acsolve.pytorch.rewrites.chunking.compat import inductor_failures, own_compilation
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     PRODUCTS,
     TRANSPOSES,
     ancestors,
     descendants,
     op_name,
 )
-from acsolve.pytorch.rewrites.chunking.program import LoopProgram, read
-from acsolve.pytorch.rewrites.chunking.rules import is_pointwise
+from acsolve.pytorch.fx.values import Layout
+from acsolve.pytorch.rewrites.compat import (
+    below_autograd,
+    inductor_failures,
+    no_autocast,
+    own_compilation,
+)
+from acsolve.pytorch.rewrites.loops.loop import (
+    LIBRARY,
+    PRODUCT_BLOCKS,
+    allocate,
+    has_widening_product,
+)
+from acsolve.pytorch.rewrites.loops.program import LoopProgram, neutral, read
+from acsolve.pytorch.rewrites.loops.rows import Combine
+from acsolve.pytorch.rewrites.loops.rules import is_pointwise
 
 aten = torch.ops.aten
 Runnable = Callable[..., Sequence[Any]]
@@ -32,7 +45,75 @@ Runnable = Callable[..., Sequence[Any]]
 _static: dict[object, tuple[Runnable, Half | None]] = {}
 
 
-def runnable(program: str, inputs: list[Any], fused: bool, dynamic: bool) -> Runnable:
+@torch.library.impl("acsolve::chunk_loop", "CompositeExplicitAutograd", lib=LIBRARY)
+def _run(
+    split: list[Tensor],
+    whole: list[Tensor],
+    sizes: list[int],
+    shapes: list[int],
+    program: str,
+    chunks: int,
+    fused: bool,
+    dynamic: bool,
+) -> list[Tensor]:
+    """The chunks' lengths differ by at most 1, and the shorter ones come last.
+
+    Those of a planned body are all equal.
+    """
+    totals, parsed = allocate(shapes, program), read(program)
+    chunks = min(chunks, len(split[0])) or 1
+    combines = [result.combine for result in parsed.results]
+    # The same state on every call, whatever the caller's, or Dynamo would compile the body again.
+    with torch.no_grad(), below_autograd(), no_autocast():
+        pieces = zip(*(tensor.detach().tensor_split(chunks) for tensor in split), strict=True)
+        shared = [*(tensor.detach() for tensor in whole), *sizes]
+        targets = [
+            total.tensor_split(chunks) if combine == "rows" else [total] * chunks
+            for total, combine in zip(totals, combines, strict=True)
+        ]
+        if parsed.planned:
+            for total, combine in zip(totals, combines, strict=True):
+                if combine != "rows":
+                    total.fill_(neutral(combine, total.dtype))
+            calls = [[*piece, *shared, *own] for piece, *own in zip(pieces, *targets, strict=True)]
+            body = _runnable(program, calls[0], fused, dynamic)
+            for inputs in calls:
+                body(*inputs)
+            return totals
+        length = None
+        for chunk, piece in enumerate(pieces):
+            if piece[0].shape[0] != length:
+                length = piece[0].shape[0]
+                body = _runnable(program, [*piece, *shared], fused, dynamic)
+            shares = parsed.by_result(body(*piece, *shared))
+            for index, combine in enumerate(combines):
+                _fold(targets[index][chunk], combine, chunk == 0, *shares[index])
+            del shares  # or two chunks would be alive at once
+    return totals
+
+
+def _fold(total: Tensor, combine: Combine, first: bool, *share: Tensor) -> None:
+    if combine == "product":
+        _add_product(total, first, *share)
+    elif combine == "rows" or first:
+        total.copy_(share[0])
+    else:
+        merge: Any = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[combine]
+        merge(total, *share, out=total)
+
+
+def _add_product(total: Tensor, first: bool, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right, beta=0 if first else 1)
+    elif has_widening_product(total.device, total.dim()):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if first else 1, out=total)
+    else:
+        blocks = (tensor.tensor_split(PRODUCT_BLOCKS, dim=-2) for tensor in (total, left))
+        for block, part in zip(*blocks, strict=True):
+            (block.copy_ if first else block.add_)(part @ right)
+
+
+def _runnable(program: str, inputs: list[Any], fused: bool, dynamic: bool) -> Runnable:
     """The function that runs a loop's body on a chunk like `inputs`."""
     if not fused:
         return _plain(program)

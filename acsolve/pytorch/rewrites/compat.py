@@ -1,4 +1,4 @@
-"""The private torch names that chunking needs."""
+"""The private torch names that the rewrites need."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,23 +11,27 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import tracing
 from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.utils._sympy.functions import CleanDiv, FloorDiv, Max, Min, Mod, PythonMod
+
+from acsolve.pytorch.compat import NEEDS_DATA
 
 __all__ = [
+    "CleanDiv",
     "FloorDiv",
     "Max",
     "Min",
-    "TorchDispatchMode",
-    "UnsupportedOperatorException",
+    "Mod",
+    "PythonMod",
     "below_autograd",
     "decomposition_table",
     "enable_python_dispatcher",
     "no_autocast",
     "tensor_metadata",
 ]
+
+NEEDS_VALUES = (GuardOnDataDependentSymNode, UnsupportedOperatorException, *NEEDS_DATA)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     ATTENTIONS,
     CPU_ATTENTION,
     PRODUCTS,
@@ -28,7 +28,7 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     tensor_inputs,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.rows import Combine
+from acsolve.pytorch.rewrites.loops.rows import Combine
 
 Labels = Sequence[Hashable]
 

@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from acsolve.pytorch.fx.roles import is_backward_input, is_tangent
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.linearity import is_linear
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     ancestors,
     descendants,
     is_fixed,
@@ -23,7 +20,10 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     shape,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.region import Region
+from acsolve.pytorch.fx.roles import is_backward_input, is_tangent
+from acsolve.pytorch.rewrites.editor import Editor
+from acsolve.pytorch.rewrites.loops.linearity import is_linear
+from acsolve.pytorch.rewrites.loops.region import Region
 
 BACKWARD = 1_000_000  # the number of backward's first pass
 

@@ -1,23 +1,24 @@
 """Replace a region by one loop for each of its passes."""
 
-from collections.abc import Sequence
+from functools import partial
 
 from torch.fx import Node
 
+from acsolve.pytorch.fx.nodes import Size, ancestors, forward_results, shape, value
 from acsolve.pytorch.fx.roles import reachable
-from acsolve.pytorch.rewrites.chunking.body import BodyBuilder
-from acsolve.pytorch.rewrites.chunking.boundary import LoopBoundary, restore
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.loop import chunk_loop
-from acsolve.pytorch.rewrites.chunking.nodes import Size, shape, value
-from acsolve.pytorch.rewrites.chunking.program import write
-from acsolve.pytorch.rewrites.chunking.region import Region
+from acsolve.pytorch.rewrites.editor import Editor
+from acsolve.pytorch.rewrites.loops.body import BodyBuilder
+from acsolve.pytorch.rewrites.loops.boundary import LoopBoundary, restore
+from acsolve.pytorch.rewrites.loops.loop import chunk_loop
+from acsolve.pytorch.rewrites.loops.passes import number_passes
+from acsolve.pytorch.rewrites.loops.program import write
+from acsolve.pytorch.rewrites.loops.region import Region
 
 
-def splice(
-    editor: Editor, region: Region, passes: dict[Node, int], results: Sequence[Node]
-) -> dict[int, Node]:
-    """The new loops by pass. `passes` is in the graph's order, and `results` are forward's."""
+def splice(editor: Editor, region: Region, forward_outputs: int) -> dict[int, Node]:
+    """The new loops, by the number of their pass."""
+    forward = ancestors(forward_results(editor.graph, forward_outputs))
+    passes = number_passes(editor.graph.nodes, region, forward)
     loops = {}
     # The last pass goes first. What its loop then reads of the region, an earlier pass must give.
     for number in sorted(set(passes.values()), reverse=True):
@@ -29,7 +30,7 @@ def splice(
         if exits:
             needed = _needed(region, passes, exits)
             nodes = [node for node in passes if node in needed]
-            loops[number] = _add_loop(editor, region, nodes, exits, results)
+            loops[number] = _add_loop(editor, region, nodes, exits)
     editor.prune(passes)
     editor.sort()
     return loops
@@ -45,9 +46,7 @@ def _needed(region: Region, passes: dict[Node, int], exits: list[Node]) -> set[N
     return reachable(exits, recomputed)
 
 
-def _add_loop(
-    editor: Editor, region: Region, nodes: list[Node], exits: list[Node], results: Sequence[Node]
-) -> Node:
+def _add_loop(editor: Editor, region: Region, nodes: list[Node], exits: list[Node]) -> Node:
     body = BodyBuilder(region, LoopBoundary(editor, exits[0], value(region.seed).device), nodes)
     program = write(body.finish(exits))
     length = region.rows.count(region.seed)
@@ -60,7 +59,7 @@ def _add_loop(
     dynamic = bool(body.sizes) or not all(isinstance(size, int) for size in sizes)
     totals = editor.record(exits[0], chunk_loop, *inputs, shapes, program, 1, False, dynamic)
     for node, total in zip(exits, totals, strict=True):
-        rows, returned = region.placed[node].result, node in results
-        whole = editor.record(node, lambda t: restore(t, node, rows, returned), total)  # noqa: B023
+        rows = region.placed[node].result
+        whole = editor.record(node, partial(restore, node=node, rows=rows), total)
         editor.replace(node, whole, [user for user in node.users if user not in region.placed])
     return totals[0].args[0]  # type: ignore[no-any-return]

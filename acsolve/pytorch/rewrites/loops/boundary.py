@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.nodes import memory_order, same, shape, value
-from acsolve.pytorch.rewrites.chunking.rows import Cut, Rows, inverse
+from acsolve.pytorch.fx.nodes import memory_order, same, shape, value
+from acsolve.pytorch.rewrites.editor import Editor
+from acsolve.pytorch.rewrites.loops.rows import Cut, Rows, inverse
 
 
 class LoopBoundary:
@@ -72,7 +72,7 @@ def _positions(cuts: Sequence[Cut], device: torch.device) -> Tensor:
     return numbers
 
 
-def restore(total: Tensor, node: Node, rows: Rows | None, returned: bool) -> Tensor:
+def restore(total: Tensor, node: Node, rows: Rows | None) -> Tensor:
     """Give a loop's result the shape, type and order in memory that `node` had."""
     like = value(node)
     if rows is None:
@@ -83,9 +83,7 @@ def restore(total: Tensor, node: Node, rows: Rows | None, returned: bool) -> Ten
         total = torch.ops.aten.slice(total, 1, *cut.bounds)
     order = rows.order(node)
     total = total.reshape([shape(node)[dim] for dim in order]).permute(inverse(order))
-    total = ordered_like(total, like)
-    # Autograd would not let the caller modify a returned view.
-    return total.clone() if returned else total
+    return ordered_like(total, like)
 
 
 def ordered_like(tensor: Tensor, like: Tensor) -> Tensor:

@@ -7,20 +7,12 @@ that it needs. A fused attention kernel is a region of its own, together with it
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.fx import roles
-from acsolve.pytorch.fx.values import Layout
-from acsolve.pytorch.rewrites.chunking import advice
-from acsolve.pytorch.rewrites.chunking.draws import separate_draws
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.expansions import simplify
-from acsolve.pytorch.rewrites.chunking.loop import chunk_loop
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     PRODUCTS,
     ancestors,
     arguments,
@@ -36,76 +28,62 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     tensor_inputs,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.passes import number_passes
-from acsolve.pytorch.rewrites.chunking.placement import place
-from acsolve.pytorch.rewrites.chunking.pricing import loop_call, loop_work
-from acsolve.pytorch.rewrites.chunking.region import Region, grow
-from acsolve.pytorch.rewrites.chunking.rewrite import CANNOT_CHUNK
-from acsolve.pytorch.rewrites.chunking.rows import Blocked, Placement, Rows
-from acsolve.pytorch.rewrites.chunking.rules import axes_of, mask_of
-from acsolve.pytorch.rewrites.chunking.seeds import Choice, choices
-from acsolve.pytorch.rewrites.chunking.splice import splice
+from acsolve.pytorch.fx.values import Layout
+from acsolve.pytorch.rewrites import advice
+from acsolve.pytorch.rewrites.contract import Rewritten, Setting, Split
+from acsolve.pytorch.rewrites.editor import Editor
+from acsolve.pytorch.rewrites.loops.draws import separate_draws
+from acsolve.pytorch.rewrites.loops.expansions import simplify
+from acsolve.pytorch.rewrites.loops.loop import chunk_loop
+from acsolve.pytorch.rewrites.loops.placement import place
+from acsolve.pytorch.rewrites.loops.pricing import check_loops, loop_call
+from acsolve.pytorch.rewrites.loops.region import Region, grow
+from acsolve.pytorch.rewrites.loops.rows import Blocked, Placement, Rows
+from acsolve.pytorch.rewrites.loops.rules import axes_of, mask_of
+from acsolve.pytorch.rewrites.loops.seeds import Choice, choices
+from acsolve.pytorch.rewrites.loops.splice import splice
 
-KIND = "acsolve_kind"  # in a loop's meta, its place among `Tiles.kinds`
+KIND = "acsolve_kind"  # in a loop's meta, its place among the splits
+Tiled = tuple[Split, list[Node]]  # one region, and its loops
 
 _BATCH, _HEADS, _QUERIES = range(3)  # the dimensions of attention's tensors
 _AXES = {_BATCH: "examples", _HEADS: "groups of heads", _QUERIES: "queries"}
 _MINOR = 16  # a region this many times smaller than the largest does not set the peak
 
 
-class Kind(NamedTuple):
-    """Regions whose loops are equal, as those of repeated layers are."""
-
-    label: str
-    rows: int
-    bytes: int  # of the largest value that no longer exists whole
+def accepts(graph: Graph, setting: Setting) -> bool:
+    return any(_seeds(graph, setting.forward_outputs))
 
 
-@dataclass(frozen=True)
-class Tiles:
-    """What `find_tiles` found in a joint graph."""
-
-    kinds: tuple[Kind, ...] = ()
-    declined: tuple[str, ...] = ()
-    graph: Graph | None = field(default=None, repr=False)  # with one tile in each loop
-
-
-def find_tiles(joint: GraphModule, forward_outputs: int) -> Tiles:
-    """The regions of a graph's layers that can run a tile at a time, and why others cannot."""
-    if not any(_seeds(joint.graph, forward_outputs)):
-        return Tiles()
-    editor, pricing = Editor(joint.graph), Pricing()
-    alike: dict[tuple[object, ...], list[tuple[Kind, list[Node]]]] = defaultdict(list)
+def apply(graph: Graph, setting: Setting) -> Rewritten:
+    editor, found = Editor(graph), []
     declined: dict[str, None] = {}
-    try:
-        separate_draws(editor)
-        for seed in list(_seeds(editor.graph, forward_outputs)):
-            if seed._erased or not seed.users:
-                continue
-            try:
-                found = _tile(editor, seed, forward_outputs)
-            except Blocked as blocked:
-                if blocked.node.target is chunk_loop:  # it leads into the loss, and is no layer
-                    continue
+    separate_draws(editor)
+    for seed in list(_seeds(editor.graph, setting.forward_outputs)):
+        try:
+            if seed.users and not seed._erased:
+                found += _tile(editor, seed, setting.forward_outputs)
+        except Blocked as blocked:
+            if blocked.node.target is not chunk_loop:  # it would lead into the loss
                 cause = f"{advice.describe(blocked.node)} {blocked.reason}"
                 declined[f"{advice.describe(seed)} is not tiled: {cause}."] = None
-                continue
-            if found:
-                alike[tuple(loop_call(loop, 1, pricing) for loop in found[1])].append(found)
-        editor.sort()
-        editor.graph.lint()
-        for calls in alike:
-            for call in calls:
-                loop_work(call, pricing)  # type: ignore[arg-type]  # raises now, if it cannot run
-    except CANNOT_CHUNK as error:
-        return Tiles(declined=(advice.for_failure("A layer", error),))
-    kinds = []
-    for place_, regions in enumerate(alike.values()):
+    return by_kind(editor, found)._replace(declined=tuple(declined))
+
+
+def by_kind(editor: Editor, found: list[Tiled]) -> Rewritten:
+    """Regions whose loops are equal, as those of repeated layers are, count as one split."""
+    alike: dict[tuple[object, ...], list[Tiled]] = defaultdict(list)
+    for split, loops in found:
+        alike[tuple(loop_call(loop, 1, Pricing()) for loop in loops)].append((split, loops))
+    splits = []
+    for number, regions in enumerate(alike.values()):
         for loop in (loop for _, loops in regions for loop in loops):
-            loop.meta[KIND] = place_
-        kind, places = regions[0][0], f" in {len(regions)} places" * (len(regions) > 1)
-        kinds.append(kind._replace(label=f"{kind.label}{places},"))
-    return Tiles(tuple(kinds), tuple(declined), editor.graph if kinds else None)
+            loop.meta[KIND] = number
+        split, places = regions[0][0], f" in {len(regions)} places" * (len(regions) > 1)
+        splits.append(split._replace(label=f"{split.label}{places},"))
+    editor.sort()
+    check_loops(editor.graph)
+    return Rewritten(editor.graph if splits else None, tuple(splits))
 
 
 def _seeds(graph: Graph, forward_outputs: int) -> Iterator[Node]:
@@ -121,10 +99,9 @@ def _ways(product: Node) -> list[Choice]:
     return [way for way in choices(product) if way.rows.dims != (len(shape(product)) - 1,)]
 
 
-def _tile(editor: Editor, seed: Node, forward_outputs: int) -> tuple[Kind, list[Node]] | None:
+def _tile(editor: Editor, seed: Node, forward_outputs: int) -> list[Tiled]:
     """Replace the region around `seed` by loops, unless that would save no memory."""
-    results = forward_results(editor.graph, forward_outputs)
-    forward = ancestors(results)
+    forward = ancestors(forward_results(editor.graph, forward_outputs))
     if is_attention(seed):
         region = _around_attention(seed)
         hidden, axis = [seed, *region.remade], _AXES[region.rows.dims[0]]
@@ -135,14 +112,13 @@ def _tile(editor: Editor, seed: Node, forward_outputs: int) -> tuple[Kind, list[
             n for n in region.placed if n in forward and not region.placed.keys() >= n.users.keys()
         )
         if sum(count(shape(node)) for node in leaving) >= count(shape(seed)):
-            return None
+            return []
     if pinned := next((node for node in region.placed if roles.pin(node)), None):
         raise Blocked(pinned, f"must run exactly once, since {roles.pin(pinned)}")
     rows = hint(region.rows.count(seed))
     size = max(Layout.of(value(node)).touched_bytes for node in hidden)
-    kind = Kind(f"{advice.describe(seed)}, over its {rows} {axis}", rows, size)
-    passes = number_passes(editor.graph.nodes, region, ancestors(results))
-    return kind, list(splice(editor, region, passes, results).values())
+    split = Split(f"{advice.describe(seed)}, over its {rows} {axis}", rows, size)
+    return [(split, list(splice(editor, region, forward_outputs).values()))]
 
 
 def _around_product(editor: Editor, seed: Node, forward: set[Node]) -> Region:

@@ -13,35 +13,33 @@ from torch.utils.flop_counter import register_flop_formula
 
 from acsolve.lowering.facts import Work, allocated
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.extract import work_of
-from acsolve.pytorch.codegen.inductor.loading import Half
 from acsolve.pytorch.costs.kernel import Kernel
 from acsolve.pytorch.costs.pricing import Pricing
+from acsolve.pytorch.extraction.extract import work_of
 from acsolve.pytorch.fx import roles
+from acsolve.pytorch.fx.nodes import value
 from acsolve.pytorch.fx.values import Layout
-from acsolve.pytorch.rewrites.chunking.compat import no_autocast
-from acsolve.pytorch.rewrites.chunking.loop import PRODUCT_BLOCKS, chunk_loop, has_widening_product
-from acsolve.pytorch.rewrites.chunking.nodes import value
-from acsolve.pytorch.rewrites.chunking.program import read
-from acsolve.pytorch.rewrites.chunking.runner import generated
+from acsolve.pytorch.rewrites.compat import no_autocast
+from acsolve.pytorch.rewrites.loops.loop import (
+    PRODUCT_BLOCKS,
+    chunk_loop,
+    has_widening_product,
+    loops_in,
+)
+from acsolve.pytorch.rewrites.loops.program import read
 
 aten = torch.ops.aten
 
 
-def price_loops(graph: Graph, chunks: int, pricing: Pricing) -> dict[Node, Work]:
-    """The work of each loop in a graph, if it runs in that many chunks."""
-    calls = loop_calls(graph, chunks, pricing)
-    works = {call: loop_work(call, pricing) for call in set(calls.values())}
-    return {loop: works[call] for loop, call in calls.items()}
+def check_loops(graph: Graph) -> None:
+    """Raise now, while a rewrite can still be declined, if a loop's body cannot run."""
+    for call in set(loop_calls(graph, 1, Pricing()).values()):
+        loop_work(call, Pricing())
 
 
 def loop_calls(graph: Graph, chunks: int, pricing: Pricing) -> dict[Node, Kernel]:
     """Each loop in a graph, as it is called with that many chunks."""
     return {loop: loop_call(loop, chunks, pricing) for loop in loops_in(graph)}
-
-
-def loops_in(graph: Graph) -> list[Node]:
-    return list(graph.find_nodes(op="call_function", target=chunk_loop))
 
 
 def loop_call(loop: Node, chunks: int, pricing: Pricing) -> Kernel:
@@ -51,17 +49,19 @@ def loop_call(loop: Node, chunks: int, pricing: Pricing) -> Kernel:
     return Kernel.of(chunk_loop, arguments, {}, loop.meta["val"], pricing.sizing)
 
 
-def scratch_as_compiled(call: Kernel, count: Callable[[Half], tuple[int, int]]) -> int:
-    """A loop's scratch, where `count` gives the peak of its body's code and what that returns."""
+def scratch_as_compiled(call: Kernel, count: Callable[..., tuple[int, int] | None]) -> int:
+    """A loop's scratch. `count(program, inputs)` gives the peak of the code that is generated for
+    its body and the bytes that it returns, or None if the body runs unfused.
+    """
     *_, program, _, _, dynamic = call.args
     pricing, most = Pricing.of("flops", {}, probing=True), 0
     # With dynamic shapes, code for the longest chunk stands for the code that serves all lengths.
     for inputs in chunk_inputs(call)[: 1 if dynamic else 2]:
-        if (code := generated(program, inputs)) and read(program).planned:
-            return count(code)[0]
+        if (counted := count(program, inputs)) and read(program).planned:
+            return counted[0]
         body = _traced(program, inputs)
-        if code:
-            peak, returned = count(code)
+        if counted:
+            peak, returned = counted
         else:
             work, returned = work_of(body, pricing)
             peak = returned + work.scratch

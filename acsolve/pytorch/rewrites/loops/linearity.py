@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     arguments,
     is_tensor,
     is_tuple,
@@ -17,7 +17,7 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     op_name,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.placement import RESHAPES
+from acsolve.pytorch.rewrites.loops.placement import RESHAPES
 
 _COPIES = (
     *RESHAPES, "expand", "permute", "transpose", "t", "slice", "select", "clone", "detach", "alias",

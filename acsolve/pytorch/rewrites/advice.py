@@ -5,10 +5,10 @@ import re
 from torch.fx import Graph, Node
 
 from acsolve.pytorch import compat
+from acsolve.pytorch.fx.nodes import is_layer, op_name, value
 from acsolve.pytorch.fx.roles import source_line
 from acsolve.pytorch.fx.values import Layout
-from acsolve.pytorch.rewrites.chunking.nodes import is_layer, op_name, value
-from acsolve.pytorch.rewrites.chunking.rows import LEAVES, MIXES, NO_RULE, RANDOM, Blocked
+from acsolve.pytorch.rewrites.loops.rows import LEAVES, MIXES, NO_RULE, RANDOM, Blocked
 
 _LOSSES = re.compile(r"log_softmax|nll_loss|logsumexp|binary_cross_entropy|mse_loss")
 _FIND_THE_BREAK = "TORCH_LOGS=graph_breaks shows where"
@@ -58,9 +58,3 @@ def for_logits_as_input(graph: Graph) -> tuple[str, ...]:
         f"comes between them, and {_FIND_THE_BREAK}."
         for loss in losses[:1]
     )
-
-
-def for_failure(seed: str, error: Exception) -> str:
-    """For an edit that the graph cannot express."""
-    cause = str(error).partition("\n")[0]
-    return f"{seed} is not chunked: the rewrite failed: {cause}"

@@ -6,10 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from acsolve.pytorch.fx.roles import reachable, side
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.expansions import Expansion, expand
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     PRODUCTS,
     TRANSPOSES,
     descendants,
@@ -23,9 +20,12 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     source_through,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.placement import place
-from acsolve.pytorch.rewrites.chunking.rows import Blocked, Mixes, Placement, Rows
-from acsolve.pytorch.rewrites.chunking.rules import is_pointwise
+from acsolve.pytorch.fx.roles import reachable, side
+from acsolve.pytorch.rewrites.editor import Editor
+from acsolve.pytorch.rewrites.loops.expansions import Expansion, expand
+from acsolve.pytorch.rewrites.loops.placement import place
+from acsolve.pytorch.rewrites.loops.rows import Blocked, Mixes, Placement, Rows
+from acsolve.pytorch.rewrites.loops.rules import is_pointwise
 
 _MOST_EXPANSIONS = 500
 

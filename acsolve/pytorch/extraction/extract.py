@@ -12,14 +12,14 @@ from acsolve.core.graph import Graph
 from acsolve.core.schedule import Schedule
 from acsolve.core.simulate import simulate
 from acsolve.lowering import fusion, pins
-from acsolve.lowering.facts import Facts, Node, Work
+from acsolve.lowering.facts import LOOP, Facts, Node, Work
 from acsolve.lowering.lower import CostFormula, Lowering
 from acsolve.lowering.structure import Structure
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.describe import describe
 from acsolve.pytorch.costs import higher_order, models, probe, smaller
 from acsolve.pytorch.costs.kernel import Kernel, flops
 from acsolve.pytorch.costs.pricing import Pricing
+from acsolve.pytorch.extraction.describe import describe
 from acsolve.pytorch.fx import batch_norm, roles
 from acsolve.pytorch.fx.values import tensors_of
 
@@ -43,7 +43,7 @@ class Extraction:
     facts: Mapping[fx.Node, Node] = field(repr=False)
     lowering: Lowering = field(repr=False)  # its indices hold only while nothing `overwrites`
     counts: Mapping[fx.Node, int] = field(default_factory=dict)  # each loop's number of chunks
-    overwrites: Mapping[fx.Node, int] = field(default_factory=dict)  # see `passes.in_place`
+    overwrites: Mapping[fx.Node, int] = field(default_factory=dict)  # see `rewrites.in_place`
     bodies: Mapping[fx.Node, tuple["Extraction", Schedule]] = field(default_factory=dict)  # planned
     small_pool: int = 0  # on CUDA, the bytes of the pages for the small tensors inside any one op
 
@@ -176,7 +176,7 @@ def _lowered(
     for node, op in nodes.items():
         if op not in structure.reads:
             continue
-        if op.traits.generated or roles.LOOP_KEY in node.meta:  # neither can be run alone
+        if op.traits.generated or op.traits.target == LOOP:  # neither can be run alone
             work[op] = Work(bytes_moved=structure.bytes_moved(op))
             continue
         call = Kernel.of(node.target, node.args, node.kwargs, node.meta.get("val"), pricing.sizing)

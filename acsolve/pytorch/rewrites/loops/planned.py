@@ -12,22 +12,22 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from acsolve.pytorch import compat as torch_compat
-from acsolve.pytorch.codegen.inductor.compat import has_lowering
 from acsolve.pytorch.costs.pricing import Pricing
+from acsolve.pytorch.extraction.compat import has_lowering
 from acsolve.pytorch.fx import roles
-from acsolve.pytorch.fx.values import Layout
-from acsolve.pytorch.rewrites.chunking import compat
-from acsolve.pytorch.rewrites.chunking.editor import ADDED, Editor
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     ancestors,
     arguments,
     descendants,
     value,
     with_arguments,
 )
-from acsolve.pytorch.rewrites.chunking.pricing import chunk_inputs, loop_call
-from acsolve.pytorch.rewrites.chunking.program import read, write
-from acsolve.pytorch.rewrites.chunking.rows import Combine
+from acsolve.pytorch.fx.values import Layout
+from acsolve.pytorch.rewrites import compat
+from acsolve.pytorch.rewrites.editor import ADDED, Editor
+from acsolve.pytorch.rewrites.loops.pricing import chunk_inputs, loop_call
+from acsolve.pytorch.rewrites.loops.program import read, write
+from acsolve.pytorch.rewrites.loops.rows import Combine
 
 aten = torch.ops.aten
 

@@ -14,8 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from acsolve.pytorch.compat import tree_leaves
-from acsolve.pytorch.rewrites.chunking.boundary import LoopBoundary
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     Size,
     arguments,
     is_fixed,
@@ -28,11 +27,12 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     value,
     with_arguments,
 )
-from acsolve.pytorch.rewrites.chunking.placement import RESHAPES, place
-from acsolve.pytorch.rewrites.chunking.program import LoopProgram, LoopResult, neutral
-from acsolve.pytorch.rewrites.chunking.region import Region
-from acsolve.pytorch.rewrites.chunking.rows import Blocked, Cut, Placement, Rows, inverse
-from acsolve.pytorch.rewrites.chunking.rules import SIZED, assumed_orders, is_pointwise
+from acsolve.pytorch.rewrites.loops.boundary import LoopBoundary
+from acsolve.pytorch.rewrites.loops.placement import RESHAPES, place
+from acsolve.pytorch.rewrites.loops.program import LoopProgram, LoopResult, neutral
+from acsolve.pytorch.rewrites.loops.region import Region
+from acsolve.pytorch.rewrites.loops.rows import Blocked, Cut, Placement, Rows, inverse
+from acsolve.pytorch.rewrites.loops.rules import SIZED, assumed_orders, is_pointwise
 
 aten = torch.ops.aten
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     arguments,
     count,
     is_attention,
@@ -17,6 +16,7 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     shape,
     value,
 )
+from acsolve.pytorch.rewrites.editor import Editor
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.nodes import Size, count, hint, shape
+from acsolve.pytorch.fx.nodes import Size, count, hint, shape
 
 # How the chunks' results become one: joined row by row, or merged across rows. An op with
 # "terms", such as a weight's gradient, adds up its rows in a way of its own, so none can be masked.

@@ -14,10 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from acsolve.pytorch.compat import is_dense
-from acsolve.pytorch.rewrites.chunking.boundary import ordered_like
-from acsolve.pytorch.rewrites.chunking.compat import decomposition_table
-from acsolve.pytorch.rewrites.chunking.editor import Editor, Unrecordable
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     Size,
     arguments,
     descendants,
@@ -32,8 +29,11 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     tensor_inputs,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.rows import Rows
-from acsolve.pytorch.rewrites.chunking.rules import (
+from acsolve.pytorch.rewrites.compat import decomposition_table
+from acsolve.pytorch.rewrites.editor import Editor, Unrecordable
+from acsolve.pytorch.rewrites.loops.boundary import ordered_like
+from acsolve.pytorch.rewrites.loops.rows import Rows
+from acsolve.pytorch.rewrites.loops.rules import (
     POINTWISE_LOSSES,
     axes_of,
     is_pointwise,
@@ -161,15 +161,22 @@ def _whole_slice(editor: Editor, node: Node, known: Node, rows: Rows) -> Any:
 
 @expansion("as_strided", "as_strided_scatter")
 def _plain_strides(editor: Editor, node: Node, known: Node, rows: Rows) -> Any:
-    """With dynamic shapes, PyTorch traces some reshapes this way."""
+    """With dynamic shapes, PyTorch traces diagonals and some reshapes this way."""
     named = arguments(node)
     sizes, strides = map_arg((named["size"], named["stride"]), lambda size: size.meta["val"])
     base = value(named["self"])
     if named["storage_offset"] or formula(base.storage_offset()) != 0:
         return None
-    if not (_is_packed(sizes, strides) and _is_packed(base.shape, base.stride())):
+    if not _is_packed(base.shape, base.stride()):
         return None
-    if not same(math.prod(sizes), math.prod(base.shape)):
+    if (base.dim(), len(sizes)) == (2, 1) and all(same(n, sizes[0]) for n in base.shape):
+        diagonal = aten.diagonal_scatter if "src" in named else aten.diagonal
+        return (
+            editor.record(node, diagonal, *tensor_inputs(node))
+            if same(strides[0], sizes[0] + 1)
+            else None
+        )
+    if not (_is_packed(sizes, strides) and same(math.prod(sizes), math.prod(base.shape))):
         return None
     return editor.record(node, Tensor.reshape, named.get("src", named["self"]), shape(node))
 

@@ -8,7 +8,7 @@ from torch import fx
 from acsolve.lowering import pins
 from acsolve.lowering.facts import UNBOUNDED_SIZE, Node, Role, Traits, Value
 from acsolve.pytorch import compat
-from acsolve.pytorch.codegen.inductor.compat import has_lowering
+from acsolve.pytorch.extraction.compat import has_lowering
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.fx.values import Sizing, tensors_of
 

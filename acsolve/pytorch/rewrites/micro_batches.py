@@ -8,19 +8,13 @@ weights, such as a count of valid labels or a dropout mask, is computed first fo
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from acsolve.pytorch.fx import roles
-from acsolve.pytorch.fx.values import SYMBOLIC
-from acsolve.pytorch.rewrites.chunking.advice import describe
-from acsolve.pytorch.rewrites.chunking.draws import separate_draws
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.expansions import expand, simplify
-from acsolve.pytorch.rewrites.chunking.linearity import is_linear
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     ancestors,
     count,
     descendants,
@@ -32,43 +26,40 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     shape,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.passes import BACKWARD, hoist_gradients, number_passes
-from acsolve.pytorch.rewrites.chunking.placement import place
-from acsolve.pytorch.rewrites.chunking.region import Region
-from acsolve.pytorch.rewrites.chunking.rewrite import CANNOT_CHUNK
-from acsolve.pytorch.rewrites.chunking.rows import MIXES, Blocked, Rows
-from acsolve.pytorch.rewrites.chunking.splice import splice
+from acsolve.pytorch.fx.values import SYMBOLIC
+from acsolve.pytorch.rewrites.advice import describe
+from acsolve.pytorch.rewrites.contract import Rewritten, Setting, Split
+from acsolve.pytorch.rewrites.editor import Editor, Unrecordable
+from acsolve.pytorch.rewrites.loops.draws import separate_draws
+from acsolve.pytorch.rewrites.loops.expansions import expand, simplify
+from acsolve.pytorch.rewrites.loops.linearity import is_linear
+from acsolve.pytorch.rewrites.loops.passes import BACKWARD, hoist_gradients, number_passes
+from acsolve.pytorch.rewrites.loops.placement import place
+from acsolve.pytorch.rewrites.loops.region import Region
+from acsolve.pytorch.rewrites.loops.rows import MIXES, Blocked, Rows
+from acsolve.pytorch.rewrites.loops.splice import splice
 
 _DECLINED = "The batch is not split"
 _MOST_SEEDS = 3  # dimensions of inputs that are tried as the batch
 _MOST_SWEEPS = 20
 
 
-@dataclass(frozen=True)
-class Batch:
-    """What `find_batch` found. With no `graph`, `declined` says why."""
-
-    size: int = 1
-    graph: Graph | None = field(default=None, repr=False)  # with one loop, of one chunk
-    declined: tuple[str, ...] = ()
+def accepts(graph: Graph, setting: Setting) -> bool:
+    return any(_seeds(graph, setting.parameters))
 
 
-def find_batch(joint: GraphModule, forward_outputs: int, parameters: Collection[str]) -> Batch:
-    """The step as a loop over its batch, if that gives the same loss and gradients."""
-    graph = joint.graph
-    if not (seeds := list(_seeds(graph, parameters))[:_MOST_SEEDS]):
-        return Batch()
+def apply(graph: Graph, setting: Setting) -> Rewritten:
     if obstacle := _obstacle(graph):
-        return Batch(declined=(f"{_DECLINED}: {obstacle}",))
+        return Rewritten(declined=(f"{_DECLINED}: {obstacle}",))
     reasons = []
-    for seed, rows in seeds:
+    for seed, rows in islice(_seeds(graph, setting.parameters), _MOST_SEEDS):
         try:
-            return _split(Editor(graph), forward_outputs, seed.name, rows)
+            return _split(Editor(graph), setting.forward_outputs, seed.name, rows)
         except Blocked as blocked:
             reasons.append(f"{describe(blocked.node)} {blocked.reason}")
-        except CANNOT_CHUNK as error:
-            reasons.append(f"the rewrite failed: {error}".partition("\n")[0])
-    return Batch(declined=(f"{_DECLINED}: {reasons[0]}.",))
+        except Unrecordable as cause:
+            reasons.append(str(cause))
+    return Rewritten(declined=(f"{_DECLINED}: {reasons[0]}.",))
 
 
 def _obstacle(graph: Graph) -> str:
@@ -117,7 +108,7 @@ def _has_weights(node: Node) -> bool:
     return is_layer(node) or op_name(node) == "embedding"
 
 
-def _split(editor: Editor, forward_outputs: int, name: str, rows: Rows) -> Batch:
+def _split(editor: Editor, forward_outputs: int, name: str, rows: Rows) -> Rewritten:
     graph = editor.graph
     seed = next(node for node in graph.nodes if node.name == name)
     separate_draws(editor)
@@ -136,10 +127,9 @@ def _split(editor: Editor, forward_outputs: int, name: str, rows: Rows) -> Batch
         raise _coupling(region, passes, stuck)
     if pinned := next((node for node in region.placed if roles.pin(node)), None):
         raise Blocked(pinned, f"must run exactly once, since {roles.pin(pinned)}")
-    size = rows.count(seed)
-    splice(editor, region, passes, results)
-    graph.lint()
-    return Batch(size, graph)
+    size = count([rows.count(seed)])
+    splice(editor, region, forward_outputs)
+    return Rewritten(graph, (Split(f"The batch of {size}", size),))
 
 
 def _spread(editor: Editor, region: Region, forward_outputs: int) -> list[Blocked] | None:

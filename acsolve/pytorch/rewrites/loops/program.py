@@ -17,8 +17,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from acsolve.pytorch.compat import OpOverload
-from acsolve.pytorch.rewrites.chunking.editor import Unrecordable
-from acsolve.pytorch.rewrites.chunking.rows import Combine
+from acsolve.pytorch.rewrites.editor import Unrecordable
+from acsolve.pytorch.rewrites.loops.rows import Combine
 
 VERSION = 2
 

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.editor import Editor
-from acsolve.pytorch.rewrites.chunking.expansions import decompose, expansion
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     arguments,
     op_name,
     same,
@@ -16,8 +14,10 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     tensor_inputs,
     value,
 )
-from acsolve.pytorch.rewrites.chunking.placement import RESHAPES
-from acsolve.pytorch.rewrites.chunking.rows import Rows
+from acsolve.pytorch.rewrites.editor import Editor
+from acsolve.pytorch.rewrites.loops.expansions import decompose, expansion
+from acsolve.pytorch.rewrites.loops.placement import RESHAPES
+from acsolve.pytorch.rewrites.loops.rows import Rows
 
 
 def cross_rows(editor: Editor, node: Node, known: Node, rows: Rows) -> Any:

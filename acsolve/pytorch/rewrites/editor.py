@@ -11,11 +11,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from acsolve.pytorch.compat import mutates, storage_id, tree_leaves
-from acsolve.pytorch.fx.roles import reachable, side
-from acsolve.pytorch.fx.values import tensors_of
-from acsolve.pytorch.rewrites.chunking import compat
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.compat import TorchDispatchMode, mutates, storage_id, tree_leaves
+from acsolve.pytorch.fx.nodes import (
     formula,
     has_effect,
     is_fixed,
@@ -23,6 +20,9 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     op_name,
     value,
 )
+from acsolve.pytorch.fx.roles import reachable, side
+from acsolve.pytorch.fx.values import tensors_of
+from acsolve.pytorch.rewrites import compat
 
 # What a new node takes over from the node that it stands in for.
 _INHERITED = (
@@ -35,6 +35,9 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     compat.FloorDiv: operator.floordiv,
+    compat.CleanDiv: operator.floordiv,
+    compat.Mod: operator.mod,
+    compat.PythonMod: operator.mod,
     compat.Max: torch.sym_max,
     compat.Min: torch.sym_min,
 }
@@ -146,7 +149,7 @@ class Editor:
         try:
             size = self.size(reader.meta["val"])
         except Unrecordable:  # such as the number of rows that a mask picks
-            self._sizes[reader.meta["val"].node.expr] = reader
+            self._sizes.setdefault(reader.meta["val"].node.expr, reader)
         else:
             for user in list(reader.users):
                 given = (user.args, user.kwargs)
@@ -179,7 +182,7 @@ class Editor:
         return node
 
 
-class _Recorder(compat.TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
     def __init__(self, editor: Editor, like: Node, anchor: Node) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._editor, self._like, self._anchor = editor, like, anchor
@@ -212,7 +215,10 @@ class _Recorder(compat.TorchDispatchMode):
                 return result
         if mutates(func):
             raise Unrecordable(f"{func} is not functional")
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except compat.NEEDS_VALUES as error:
+            raise Unrecordable(f"{func} would need a tensor's values") from error
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             node = self._add(func, result, *map_aggregate((args, kwargs), self.node_for))
             for index, item in enumerate(() if isinstance(result, Tensor) else result):

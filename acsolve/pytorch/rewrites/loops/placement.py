@@ -8,7 +8,7 @@ from operator import mul
 
 from torch.fx import Node
 
-from acsolve.pytorch.rewrites.chunking.nodes import (
+from acsolve.pytorch.fx.nodes import (
     Size,
     arguments,
     count,
@@ -21,7 +21,7 @@ from acsolve.pytorch.rewrites.chunking.nodes import (
     shape,
     tensor_inputs,
 )
-from acsolve.pytorch.rewrites.chunking.rows import (
+from acsolve.pytorch.rewrites.loops.rows import (
     LEAVES,
     NO_RULE,
     RANDOM,
@@ -31,7 +31,7 @@ from acsolve.pytorch.rewrites.chunking.rows import (
     Placement,
     Rows,
 )
-from acsolve.pytorch.rewrites.chunking.rules import Axes, Labels, axes_of
+from acsolve.pytorch.rewrites.loops.rules import Axes, Labels, axes_of
 
 RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 

@@ -1,0 +1,1 @@
+"""From a live FX graph to a `Graph` that solvers can plan."""

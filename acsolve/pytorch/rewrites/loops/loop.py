@@ -1,0 +1,53 @@
+"""The op that runs a body on each chunk of rows. Its kernel is with the executors."""
+
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from acsolve.pytorch.fx.nodes import with_arguments
+from acsolve.pytorch.rewrites.loops.program import read
+
+# Where no kernel adds a 16-bit product to a float32 total, that is done in this many blocks, to
+# keep the temporaries small.
+PRODUCT_BLOCKS = 16
+
+LIBRARY = torch.library.Library("acsolve", "FRAGMENT")
+LIBRARY.define(
+    "chunk_loop(Tensor[] split, Tensor[] whole, SymInt[] sizes, SymInt[] shapes, str program, "
+    "int chunks, bool fused, bool dynamic) -> Tensor[]",
+    tags=(torch.Tag.flexible_layout,),
+)
+chunk_loop = torch.ops.acsolve.chunk_loop.default
+
+
+def loops_in(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=chunk_loop))
+
+
+def set_count(loop: Node, chunks: int) -> None:
+    loop.args, loop.kwargs = with_arguments(loop, chunks=chunks)
+
+
+def _fake(split: Any, whole: Any, sizes: Any, shapes: list[int], program: str, *_: Any) -> Any:
+    return allocate(shapes, program)
+
+
+torch.library.register_fake(chunk_loop, _fake, lib=LIBRARY)
+
+
+def allocate(shapes: list[int], program: str) -> list[Tensor]:
+    remaining = iter(shapes)
+    return [
+        torch.empty(list(islice(remaining, result.rank)), dtype=result.dtype, device=result.device)
+        for result in read(program).results
+    ]
+
+
+def has_widening_product(device: torch.device, rank: int) -> bool:
+    """Whether one kernel adds a 16-bit product to a float32 total. cuBLAS has one, from Ampere."""
+    if device.type != "cuda" or rank != 2 or torch.version.hip:
+        return False
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
