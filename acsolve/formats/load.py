@@ -12,8 +12,8 @@ from typing import Any
 
 from acsolve.core.errors import InputError
 from acsolve.core.graph import Graph
-from acsolve.formats import graph_file, node_link
-from acsolve.formats.text import CutShort, PathLike, chunks, joined, located, parse_json
+from acsolve.formats import dtr_log, graph_file, node_link
+from acsolve.formats.text import CutShort, PathLike, chunks, joined, json_in, lines_of, located
 from acsolve.formats.trace import assemble, fx_text, log, min_cut, tlparse
 from acsolve.formats.trace.lowering import Cost, cost_name
 from acsolve.formats.trace.records import Kind, Record, compilations, warn
@@ -177,8 +177,12 @@ def _in_file(path: Path, damage: list[str]) -> Iterator[Entry]:
     head, pieces = _peek(chunks(path))
     if not head.strip():
         raise NoGraph(f"{path}: is empty")
-    if _JSON.match(head) and not log.recognises(head):
-        yield _in_json(parse_json(joined(pieces, path), str(path)), path)
+    if dtr_log.recognises(head):
+        name = Path(path.name.removesuffix(".gz")).stem
+        graph = dtr_log.read(lines_of(pieces), name, str(path))
+        yield Entry(name, str(path), lambda _: graph)
+    elif _JSON.match(head) and not log.recognises(head):
+        yield _in_json(json_in(pieces, path), path)
     elif fx_text.recognises(head):
         if b"tree_flatten_spec" not in (text := joined(pieces, path)):
             raise NoGraph(

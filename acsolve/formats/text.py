@@ -19,6 +19,8 @@ from acsolve.core.errors import InputError
 PathLike = str | os.PathLike[str]
 
 MAX_BYTES = 256 * 2**20  # of a file or a log record that is read whole, after decompression
+# A parsed value takes up to 100 bytes for a few of text. A graph has about 40 for each op.
+MAX_VALUES = 8_000_000
 
 _CHUNK = 2**20
 
@@ -58,17 +60,22 @@ def read_text(path: PathLike, limit: int = MAX_BYTES) -> str:
     return decode(read_bytes(path, limit))
 
 
-def read_lines(path: PathLike, longest: int = _CHUNK) -> Iterator[bytes]:
-    """The lines of a file of any size. One of more than `longest` bytes loses its middle."""
+def lines_of(pieces: Iterable[bytes], longest: int = _CHUNK) -> Iterator[bytes]:
+    """The lines of a stream of any size. One of more than `longest` bytes loses its middle."""
     rest = b""
-    for piece in chunks(path):
+    for piece in pieces:
         *lines, rest = (rest[:longest] + piece).split(b"\n")
         yield from lines
     yield rest
 
 
 def read_json(path: PathLike, limit: int = MAX_BYTES) -> Any:
-    return parse_json(read_bytes(path, limit), str(path))
+    return json_in(chunks(path), path, limit)
+
+
+def json_in(pieces: Iterable[bytes], path: PathLike, limit: int = MAX_BYTES) -> Any:
+    """Reading stops as soon as the stream has too many values to parse."""
+    return _parsed(joined(_counted(pieces, str(path)), path, limit), str(path), first_line=1)
 
 
 def decode(data: bytes) -> str:
@@ -80,13 +87,29 @@ def decode(data: bytes) -> str:
 
 def parse_json(data: bytes, where: str, first_line: int = 1) -> Any:
     """Plain dicts and lists, or an error that names `where` and the line."""
+    return _parsed(next(_counted([data], where)), where, first_line)
+
+
+def _counted(pieces: Iterable[bytes], where: str) -> Iterator[bytes]:
+    """Each value of JSON follows one of these marks. Those inside strings count too."""
+    values = 0
+    for piece in pieces:
+        values += sum(piece.count(mark) for mark in b",[{")
+        if values > MAX_VALUES:
+            raise InputError(f"{where}: has more than the limit of {MAX_VALUES:,} JSON values")
+        yield piece
+
+
+def _parsed(data: bytes, where: str, first_line: int) -> Any:
     if not data or data.isspace():
         raise InputError(f"{where}: is empty")
-    data = decode(data).encode()
     try:
+        data = data if data.isascii() else decode(data).encode()
         return msgspec.json.decode(data)
     except RecursionError:
         raise InputError(f"{where}: is nested too deeply") from None
+    except MemoryError:
+        raise InputError(f"{where}: is too large for the memory that is free") from None
     except msgspec.DecodeError as error:
         place = re.search(r" \(byte (\d+)\)", str(error))
         end = int(place[1]) if place else len(data.rstrip())

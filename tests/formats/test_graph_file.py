@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import threading
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -130,3 +131,16 @@ def test_a_misspelt_key_is_named(key, write):
     path = write(FORMAT_1.read_text().replace(f'"{key}":', f'"{key}s":', 1))
     with pytest.warns(UserWarning, match=f"file: ignored the unknown keys '{key}s' in"):
         acsolve.load(path)
+
+
+@pytest.mark.parametrize("start", [b"[", b'{"kind": "acsolve.graph", "graph": {"ops": ['])
+def test_a_small_file_that_expands_to_many_values_is_refused_in_little_memory(start, write):
+    """It expands to 195 MB, which would parse to more than 4 GB."""
+    path = write(gzip.compress(start) + gzip.compress(b"{}," * 10**6) * 65)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="limit of 8,000,000 JSON values"):
+            acsolve.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()

@@ -15,6 +15,7 @@ MAX_LINE = 2**20
 
 _START = re.compile(rb"\s*class \S{1,200}\(torch\.nn\.Module\):")
 _ARGUMENT = re.compile(r'(\w+)(?: ?: (?:"([^"]*)"|[\w.]+))?')
+_LINE = re.compile(r"^(.*)$", re.MULTILINE)
 _SOURCE = re.compile(r"File: (.*?:\d+)")
 _POLICY = re.compile(r"\b(?:MUST|PREFER)_(?:SAVE|RECOMPUTE)\b")
 _OBJECT = re.compile(r"<[^<>]*>")  # a repr that is not Python
@@ -93,7 +94,7 @@ def arguments(text: str) -> list[tuple[str, str]]:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self._lines = iter(text.split("\n"))
+        self._lines = (line[1] for line in _LINE.finditer(text))  # a list of them may not fit
         self.taken = 0
         self._nodes: dict[str, Statement] = {}
         self._source = self._policy = ""

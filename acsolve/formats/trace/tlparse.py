@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from acsolve.formats.text import read_bytes, read_lines
+from acsolve.formats.text import chunks, lines_of, read_bytes
 from acsolve.formats.trace.log import rank_in
 from acsolve.formats.trace.records import NAMES, Kind, Record, frame_name
 
@@ -52,7 +52,7 @@ def _from_envelopes(path: Path) -> tuple[list[Record], int | None]:
 
 
 def _announced(path: Path) -> Iterator[Record]:
-    for number, line in enumerate(read_lines(path), start=1):
+    for number, line in enumerate(lines_of(chunks(path)), start=1):
         try:
             envelope = json.loads(line)
         except (ValueError, RecursionError):
