@@ -70,7 +70,9 @@ def placed(problem: Problem, schedule: Schedule) -> Attempt:
         return best
     memory = np.array(simulate(graph, schedule).memory, dtype=np.int64)
     idle = [x for x in idle_buffers(graph, schedule).values() if graph.buffers[x.buffer].size]
-    sets = [_greedily(graph, link, memory, idle, problem.limit)]
+    # The second set passes over the buffers that are too large to be sent while forward runs.
+    rooms = dict.fromkeys((link.capacity, min(link.capacity, _sent_in_forward(graph, link))))
+    sets = [_greedily(graph, replace(link, capacity=n), memory, idle, problem.limit) for n in rooms]
     if len(idle) <= _FEW_BUFFERS:
         sets += (list(c) for n in range(1, len(idle) + 1) for c in combinations(idle, n))
     for chosen in sets:
@@ -86,8 +88,12 @@ def _amounts(graph: Graph, link: Link, limit: int) -> Iterator[int]:
     if len(graph.ops) <= _SMALL_OPS:
         yield from sorted({most * eighths // 8 for eighths in range(1, 9)} - {0})
         return
-    hidden = int(_HIDDEN * link.bandwidth * sum(op.cost for op in graph.ops[: graph.boundary]))
+    hidden = int(_HIDDEN * _sent_in_forward(graph, link))
     yield from sorted({min(hidden, most), most} - {0})
+
+
+def _sent_in_forward(graph: Graph, link: Link) -> int:
+    return int(link.bandwidth * sum(op.cost for op in graph.ops[: graph.boundary]))
 
 
 def _greedily(graph: Graph, link: Link, memory: Memory, idle: list[Idle], limit: int) -> list[Idle]:

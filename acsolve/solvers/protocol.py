@@ -29,6 +29,7 @@ class Problem:
     limit: int
     effort: float = 1.0  # scales a deterministic amount of work
     time_limit: float | None = None  # wall-clock seconds, all of which a solver may use
+    quick: bool = False  # a training job is waiting, so skip what gains only a little
 
     def used(self, run: Simulation) -> int:
         """The bytes of a simulated schedule that count against the limit."""

@@ -34,7 +34,7 @@ def solve(
     """
     if link and isinstance(graph, Graph):
         graph = replace(graph, link=link)
-    return solve_within(graph, Limit.parse(budget, peak), solver, effort, time_limit)
+    return solve_within(graph, Limit.parse(budget, peak), solver, effort, time_limit, quick=False)
 
 
 def solve_within(
@@ -43,7 +43,9 @@ def solve_within(
     solver: str | Solver = "auto",
     effort: float = 1.0,
     time_limit: float | None = None,
+    quick: bool = True,
 ) -> Solution:
+    """`solve` as a training job calls it: `quick`, unless it was given more effort or time."""
     if not isinstance(graph, Graph):
         raise InputError(
             f"solve takes a Graph, not a {type(graph).__name__}: "
@@ -54,7 +56,8 @@ def solve_within(
     if reason := _obstacle(graph, limit.kind, method):
         return Solution(Status.UNSUPPORTED, name, limit.kind, limit.size, reason=reason)
     start = time.perf_counter()
-    problem = Problem(graph, limit.kind, _in_bytes(graph, limit), effort, time_limit)
+    quick = quick and effort <= 1 and time_limit is None
+    problem = Problem(graph, limit.kind, _in_bytes(graph, limit), effort, time_limit, quick)
     solution = judge(problem, ask(method, problem), name, limit.lowest)
     return replace(solution, seconds=time.perf_counter() - start)
 

@@ -1,4 +1,4 @@
 # Integer programs for each distinct block, then rotor's dynamic program over them. Takes a peak.
 name: rockmate
-peaks: 3 # for how many limits on its peak each block is solved
-saves: 8 # for how many limits on the bytes that a block saves for backward
+peaks: 10 # for how many limits on its peak each block is solved
+saves: 10 # for how many limits on the bytes that a block saves for backward

@@ -12,10 +12,12 @@ from functools import partial
 import pytest
 
 from acsolve import BudgetError, Buffer, Graph, InputError, Op, Status, simulate, solve
+from acsolve.core.budget import Limit
 from acsolve.core.schedule import without_unread
 from acsolve.solvers import get
 from acsolve.solvers.conformance.graphs import chain_graph, plain_graph, training_graph
 from acsolve.solvers.conformance.oracles import best_for_peak
+from acsolve.solvers.solve import solve_within
 
 anneal = partial(solve, solver="anneal")
 
@@ -95,7 +97,7 @@ def test_the_lowest_peak_that_an_error_names_can_be_had(solver):
     lowest = solve(graph, peak="min", solver=solver)
     assert lowest.peak_bytes == error.value.lowest_bytes
     assert lowest.schedule == without_unread(graph, lowest.schedule)
-    assert solve(graph, peak=f"{lowest.peak_bytes}B", solver=solver).require()
+    assert solve_within(graph, Limit("peak", lowest.peak_bytes), solver).require()  # as a job does
 
 
 def test_free_ops_are_not_repeated_or_moved_for_nothing():

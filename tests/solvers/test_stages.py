@@ -56,7 +56,9 @@ SMALL = [
 
 
 @pytest.mark.parametrize(
-    ("solver", "executions"), [(Checkmate(), 99), (Moccasin(), 2), (Moccasin(3), 3)], ids=str
+    ("solver", "executions"),
+    [(Checkmate(), 99), (Moccasin(method="paper"), 2), (Moccasin(3), 3)],
+    ids=str,
 )
 def test_proofs_agree_with_enumeration(solver, executions):
     recomputed = 0

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from acsolve import simulate, solve
+from acsolve import Link, simulate, solve
 from acsolve.solvers import attempt, registry
 from acsolve.solvers.chains import persistent
 from acsolve.solvers.conformance.graphs import chain_graph
@@ -30,7 +30,8 @@ def spy(monkeypatch, owner, name):
 @pytest.mark.parametrize("solver", registry.names())
 def test_a_solver_whose_time_is_up_stops_after_its_first_plan(solver, no_time, monkeypatch):
     tries, graph = spy(monkeypatch, attempt, "simulate"), chain_graph(0, layers=150)
-    found = solve(graph, peak=0.3, solver=solver, effort=1e9, time_limit=1)
+    link = Link(capacity=10**6, bandwidth=1) if solver == "offloader" else None
+    found = solve(graph, peak=0.3, solver=solver, effort=1e9, time_limit=1, link=link)
     assert found.status in ("feasible", "unknown")
     assert len(tries) <= (MOST_TRIES if solver in ("auto", "checkmate", "moccasin") else 5)
 

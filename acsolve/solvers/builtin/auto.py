@@ -1,4 +1,4 @@
-"""The default: `milp` for a budget, and for a peak the best of `anneal` and the fast solvers."""
+"""The default: `milp` for a budget, and for a peak the best of `anneal` and others, polished."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from acsolve.solvers.allowance import Allowance
 from acsolve.solvers.attempt import Attempt
 from acsolve.solvers.chains import chain_of
 from acsolve.solvers.offloading import with_offloading
+from acsolve.solvers.polish import polished
 from acsolve.solvers.protocol import ALL_SCHEDULES, Answer, Problem
 from acsolve.solvers.solve import ask
 
@@ -21,6 +22,7 @@ _LEAST_SECONDS = 1e-3  # a time limit must be positive
 _THIN_LAYER, _LONGEST_CHAIN = 16, 2000  # in ops, forward and backward
 _BUDGETS = 256  # the steps in which the saved bytes of a cheaper plan are looked for
 _NEAR = 1.02  # times the peak, up to which a choice of saved tensors is near to fitting
+_MORE_SEEDS, _WORTH_A_SEED = (1, 2, 3), 0.001  # the latter of the step's cost, above the bound
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,21 @@ class Auto:
             return ask(registry.get("dp"), problem)
         if problem.kind == "budget":
             return ask(registry.get("milp"), replace(problem, effort=problem.effort * _MILP_EFFORT))
-        if problem.graph.link:
-            return with_offloading(problem, _for_peak).answer(ALL_SCHEDULES)
-        return _for_peak(problem).answer(ALL_SCHEDULES)
+        allowance = Allowance.start(problem.effort, problem.time_limit)
+        best = with_offloading(problem, _for_peak) if problem.graph.link else _for_peak(problem)
+        if best.extra_cost and not (problem.quick or best.excess or allowance.expired):
+            best = _improved(problem, best, allowance)
+        return best.answer(ALL_SCHEDULES)
+
+
+def _improved(problem: Problem, best: Attempt, allowance: Allowance) -> Attempt:
+    """Anneal under more seeds, which a time limit has done already, and polish the best plan."""
+    bound = flow.lower_bound(problem.graph, "peak", problem.limit)
+    for seed in () if problem.time_limit else _MORE_SEEDS:
+        if best.extra_cost - bound > _WORTH_A_SEED * problem.graph.base_cost:
+            found = registry.get("anneal", seed=seed).solve(problem)
+            best = min(best, Attempt.of(problem, found.schedule or (), found.transfers))
+    return polished(problem, best, bound, allowance)
 
 
 def _for_peak(problem: Problem) -> Attempt:

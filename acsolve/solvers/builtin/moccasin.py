@@ -11,7 +11,7 @@ from acsolve.solvers.allowance import Allowance
 from acsolve.solvers.attempt import Attempt
 from acsolve.solvers.builtin.chen import Chen
 from acsolve.solvers.builtin.rotor import Rotor
-from acsolve.solvers.protocol import Answer, Problem
+from acsolve.solvers.protocol import Answer, Problem, Solver, check_choice
 from acsolve.solvers.stages import STAGED, solve_in_stages
 from acsolve.solvers.stages.intervals import IntervalModel
 from acsolve.solvers.stages.local import local_search
@@ -24,28 +24,34 @@ class Moccasin:
     """A constraint program in two phases: lower the peak to the limit, then lower the cost.
 
     executions: how many times any one op may run, from 2 to 16.
+    method: "seeded" starts CP-SAT from the plan of a local search, `chen` or `rotor`. "paper" is
+        CP-SAT alone, from the graph's own order.
     """
 
     executions: int = 2
+    method: str = "seeded"
 
     limits: ClassVar[tuple[Kind, ...]] = ("peak",)
 
     def __post_init__(self) -> None:
+        check_choice("method", self.method, ("seeded", "paper"))
         if type(self.executions) is not int or not 2 <= self.executions <= _MOST_EXECUTIONS:
             raise InputError(
                 f"executions={self.executions!r} is not a whole number from 2 to {_MOST_EXECUTIONS}"
             )
 
     def solve(self, problem: Problem) -> Answer:
-        return solve_in_stages(problem, self._search, [Chen(), Rotor()], self.executions)
+        seeds: list[Solver] = [Chen(), Rotor()] if self.method == "seeded" else []
+        return solve_in_stages(problem, self._search, seeds, self.executions)
 
     def _search(self, problem: Problem, best: Attempt, allowance: Allowance) -> Answer:
         graph, scope = problem.graph, f"{STAGED}, that run an op at most {self.executions} times"
         if reason := IntervalModel.overflow(graph, self.executions):
             return Answer(Status.UNSUPPORTED, reason=reason)
         target = max(problem.limit, flow.peak_floor(graph)[0])
-        start = local_search(graph, self.executions, target, allowance.first_half())
-        best = min(best, Attempt.of(problem, start))
+        if self.method == "seeded":
+            start = local_search(graph, self.executions, target, allowance.first_half())
+            best = min(best, Attempt.of(problem, start))
         if best.excess:
             model = IntervalModel(graph, self.executions, target, best.peak)
             # With no limit to stop at, the first phase would leave the second no time.

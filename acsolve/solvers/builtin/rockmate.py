@@ -32,8 +32,8 @@ class Rockmate:
     saves: for how many limits on the bytes that it saves for backward, at each of those.
     """
 
-    peaks: int = 3
-    saves: int = 8
+    peaks: int = 10
+    saves: int = 10
 
     limits: ClassVar[tuple[Kind, ...]] = ("peak",)
 

@@ -106,7 +106,7 @@ class Network:
         return [op for op in backward if not (self.graph.ops[op].writes or cut.side[self.late[op]])]
 
     def _add_ops(self, keep: Collection[int]) -> None:
-        graph, before = self.graph, _ancestors(self.graph, self._pivot)
+        graph, before = self.graph, ancestors(self.graph, self._pivot)
         for index, op in enumerate(graph.ops):
             needs = () if index in before else graph.parents[index] + graph.after[index]
             waits = [self._only_late[other] for other in needs]
@@ -156,7 +156,8 @@ class Network:
             self._arcs.append((tail, head, int(size), int(cost)))
 
 
-def _ancestors(graph: Graph, target: int) -> set[int]:
+def ancestors(graph: Graph, target: int) -> set[int]:
+    """The ops whose first execution must come before that of `target`."""
     found = {target}
     for index in range(target, -1, -1):
         if index in found:

@@ -31,6 +31,7 @@ class Rounds:
     allowance: Allowance
     checks: set[Check] = field(default_factory=set)
     variables: int = 0
+    most_cost: int | None = None  # dearer schedules count as infeasible
 
     def exactly(self, problem: Problem, best: Attempt) -> Answer:
         """HiGHS is the faster. CP-SAT, in integers, settles what rounded numbers leave open."""
@@ -87,6 +88,8 @@ class Rounds:
             self._check(problem, plain_schedule(problem.graph))
         while not self.spent:
             stages = StageProgram(problem.graph, problem.limit, self.checks)
+            if self.most_cost is not None:
+                stages.program.at_most(stages.cost, self.most_cost)
             self.variables += len(stages.program.domains) + _OVERHEAD
             yield stages
 
