@@ -117,13 +117,16 @@ def _parser() -> argparse.ArgumentParser:
     bench.set_defaults(run=_bench)
     add = bench.add_argument
     add("solvers", nargs="+", metavar="SOLVER",
-        help="a solver or a plugin, with any options: anneal, chen:method=sqrt, "
-        "anneal:effort=4,seed=1 or anneal:time_limit=10")  # fmt: skip
+        help="a solver, a plugin, module:Class or pytorch, with any options: anneal, "
+        "chen:method=sqrt, anneal:effort=4,seed=1 or mine.py:Mine:time_limit=10")  # fmt: skip
     add("--out", type=Path, required=True, metavar="DIR",
         help="for the results; the same command goes on from those that are there")  # fmt: skip
     subset = bench.add_mutually_exclusive_group().add_argument
     subset("--quick", action="store_true", help="only a fixed few of the graphs")
-    subset("--graphs", nargs="+", default=(), metavar="NAME", help="only these: names or globs")
+    subset("--graphs", nargs="+", default=(), metavar="GRAPH",
+           help="names or globs of the corpus, and graph files or traces of your own")  # fmt: skip
+    add("--tracks", nargs="+", default=(), metavar="TRACK",
+        help="only these: recompute, fixed_order, offload, lora or sharded")  # fmt: skip
     add("--levels", nargs="+", default=(), metavar="LEVEL",
         help="only these limits: loose, medium, tight or tightest")  # fmt: skip
     add("--seeds", type=int, default=1, metavar="N",

@@ -1,14 +1,13 @@
-"""What a benchmark runs: the solvers, as the command line names them, and the cases."""
+"""The solvers that a benchmark runs, as the command line names them."""
 
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException
 from msgspec.structs import replace
 
-from acsolve import corpus
 from acsolve.core.errors import InputError
 from acsolve.corpus import Case
 from acsolve.solvers import registry
@@ -16,10 +15,11 @@ from acsolve.solvers.allowance import check_work
 from acsolve.solvers.protocol import check_choice
 from acsolve.trials.config import Trial, plain_options, solver_options
 from acsolve.trials.rivals import RIVALS
+from acsolve.trials.scoring import PARTITIONER
 from acsolve.trials.sweep import listed_values
 
-QUICK_GRAPHS = 6
-QUICK_SHARE = 0.75  # of the graphs, the smallest first, over which those are spread
+# A name or `module:Class`, and then any options after a colon.
+_ENTRY = re.compile(r"([^:]*(?::[^\W\d]\w*(?=:|$))?)(?::(.*))?", re.DOTALL)
 
 # Options that every solver has. A plugin's own field of the same name takes the place of one.
 _WORK: dict[str, Any] = {"effort": 1.0, "time_limit": None}
@@ -34,8 +34,17 @@ class Entry:
 
     @classmethod
     def parse(cls, text: str, seeds: int = 1) -> "Entry":
-        """From `anneal` or `anneal:effort=4,seed=1`. A seed that is named is the only one."""
-        solver, _, listed = text.partition(":")
+        """From `anneal`, `anneal:effort=4,seed=1` or `module:Class:key=value`.
+
+        A seed that is named is the only one.
+        """
+        parts = _ENTRY.fullmatch(text)
+        assert parts is not None
+        solver, listed = parts[1], parts[2] or ""
+        if text == PARTITIONER:
+            return cls(text, (Trial(solver={"name": text}, measure=False),))
+        if text.partition(":")[0] in registry.names():
+            solver, _, listed = text.partition(":")
         if solver in RIVALS:
             raise InputError(
                 f"{solver} is a rival, not a solver: run it with python -m acsolve.run"
@@ -62,29 +71,10 @@ class Entry:
         )
         return cls(" ".join([solver, *(f"{key}={given[key]}" for key in shown)]), tuple(runs))
 
-    def trials(self, case: Case) -> list[Trial]:
-        return [replace(run, corpus=case.graph, peak=f"{case.limit}B") for run in self.runs]
-
-
-def quick_graphs() -> list[str]:
-    """The graphs of `--quick`, which are fixed for a version of the corpus."""
-    names = corpus.names()
-    last = round(QUICK_SHARE * (len(names) - 1))
-    places = {round(last * step / (QUICK_GRAPHS - 1)) for step in range(QUICK_GRAPHS)}
-    return [names[place] for place in sorted(places)]
-
-
-def select_cases(graphs: Sequence[str] = (), levels: Sequence[str] = ()) -> list[Case]:
-    """The cases of the graphs with these names or globs, at these levels. None means all."""
-    names = corpus.names()
-    for level in levels:
-        check_choice("level", level, corpus.LEVELS)
-    for pattern in graphs:
-        if not any(fnmatchcase(name, pattern) for name in names):
-            raise InputError(f"no graph matches {pattern!r}: choose from {', '.join(names)}")
-    chosen = (name for name in names if any(fnmatchcase(name, p) for p in graphs or ["*"]))
-    cases = (case for name in chosen for case in corpus.cases(name))
-    return [case for case in cases if case.level in (levels or corpus.LEVELS)]
+    def trials(self, case: Case, file: Path | None = None) -> list[Trial]:
+        """`file` holds the graph, unless that is of the corpus."""
+        graph, peak = str(file) if file else None, f"{case.limit}B"
+        return [replace(run, corpus=case.graph, graph=graph, peak=peak) for run in self.runs]
 
 
 def _options(listed: str) -> dict[str, Any]:

@@ -11,12 +11,13 @@ import pandas
 
 from acsolve import __version__, corpus
 from acsolve.bench import tables
-from acsolve.bench.scores import Score, improvements, leaderboard
+from acsolve.bench.cases import OWN
+from acsolve.bench.scores import Score, Standing, by_track, improvements, leaderboard
 from acsolve.report import documents, profiles
 from acsolve.report.canvas import Canvas
 from acsolve.report.series import choose
 
-FORMAT_VERSION = 1  # of results.json, and of the files in better/
+FORMAT_VERSION = 2  # of results.json, and of the files in better/
 _BUSY = 1.2  # wall time over processor time, above which the machine had other work
 
 
@@ -26,18 +27,28 @@ def write_results(
     """`series` picks what tables and figures show. The CSV and JSON files hold every solver."""
     board, better = leaderboard(scores), improvements(scores)
     names = choose((line.solver for line in board), series)
-    lines = {line.solver: line for line in board}
+    tracks = by_track(scores)
+
+    def renamed(standings: Sequence[Standing]) -> list[Standing]:
+        lines = {line.solver: line for line in standings}
+        order = names if series else lines
+        return [replace(lines[old], solver=names[old]) for old in order if old in lines]
+
+    apart = tracks if len(tracks) > 1 else {}
     shown = [replace(s, solver=names[s.solver]) for s in scores if s.solver in names]
     summary = documents.Report(
         title="Leaderboard",
         notes=[*[f"Made by: {command}"] * bool(command), *_notes(scores)],
         legend=tables.LEGEND,
         tables=[
-            *tables.standings([replace(lines[old], solver=new) for old, new in names.items()]),
+            tables.standings("Leaderboard", renamed(board)),
+            *(tables.standings(f"Track: {track}", renamed(own)) for track, own in apart.items()),
+            tables.level_gaps(renamed(board)),
             *tables.better_plans(
                 [replace(s, solver=names.get(s.solver, s.solver)) for s in better]
             ),
             *tables.failures(shown),
+            tables.settings(shown),
         ],
         figures=_figures(shown, list(names.values())),
         tables_first=True,
@@ -45,17 +56,23 @@ def write_results(
     by_case = tables.cases(shown, list(names.values()))
     cases = documents.Report("Cases", [_scope(scores)], tables.CASES_LEGEND, by_case)
     standings, runs = [*map(asdict, board)], [*map(_run, scores)]
+    tracked = {track: [*map(asdict, own)] for track, own in tracks.items()}
+    lines = [{"track": "all"} | line for line in standings]
+    lines += ({"track": track} | line for track in apart for line in tracked[track])
     files = {
         "leaderboard.md": documents.markdown(summary),
         "leaderboard.tex": documents.latex(summary.tables),
-        "leaderboard.csv": _csv(standings),
+        "leaderboard.csv": _csv(lines),
         "cases.md": documents.markdown(cases),
         "cases.tex": documents.latex(by_case),
         "cases.csv": _csv(runs),
-        "results.json": _json("bench", command=command, leaderboard=standings, runs=runs),
+        "results.json": _json(
+            "bench", command=command, leaderboard=standings, tracks=tracked, runs=runs
+        ),
     }
     for score in better:
-        plan = _json("plan", **_run(score), schedule=score.record.plans[0].schedule)
+        found = score.record.plans[0]
+        plan = _json("plan", **_run(score), schedule=found.schedule, transfers=found.transfers)
         files[f"better/{'-'.join(score.place)}-{100 * score.cost:.6f}.json"] = plan
     documents.write_files(out, {**files, **summary.figure_files()})
     return summary
@@ -90,10 +107,10 @@ def _notes(scores: Sequence[Score]) -> list[str]:
 
 def _scope(scores: Sequence[Score]) -> str:
     cases, graphs = {score.place for score in scores}, {score.case.graph for score in scores}
-    return (
-        f"{len(cases)} cases on {len(graphs)} of the {len(corpus.names())} graphs "
-        f"of corpus {corpus.VERSION}."
-    )
+    own = {score.case.graph for score in scores if score.case.track == OWN}
+    shipped = f"{len(graphs - own)} of the {len(corpus.names())} graphs of corpus {corpus.VERSION}"
+    sources = [shipped] * (graphs != own) + [f"{len(own)} of your own graphs"] * bool(own)
+    return f"{len(cases)} cases on {' and '.join(sources)}."
 
 
 def _machines(scores: Sequence[Score]) -> list[str]:
@@ -107,6 +124,7 @@ def _run(score: Score) -> dict[str, Any]:
         "solver": score.solver,
         "seed": score.seed,
         "graph": case.graph,
+        "track": case.track,
         "level": case.level,
         "ops": record.ops,
         "limit": case.limit,

@@ -1,5 +1,6 @@
 """From each trial's result to each solver's standing. Costs are shares of the step."""
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from acsolve.corpus import LEVELS, Case
+from acsolve.core.solution import Status
+from acsolve.corpus import LEVELS, TRACKS, Case
 from acsolve.report.profiles import NEAR
 from acsolve.report.series import grouped
 from acsolve.trials.record import Outcome, Predicted, Record
@@ -43,7 +45,7 @@ class Score:
 
     @property
     def distance(self) -> float:
-        return self.cost - self.case.best
+        return self.cost - self.case.best if self.solved else math.inf
 
     @property
     def gap(self) -> float:
@@ -79,7 +81,9 @@ class Standing:
     mean_distance: float | None  # from that plan, over the runs that have one
     worst_distance: float | None
     beats_best: int  # cases
-    median_gap: float  # to the bound; infinite if half of its runs have no plan
+    mean_gap: float | None  # to the bound, over the runs that have a plan
+    worst_gap: float | None
+    median_gap: float  # over all runs: infinite if half of its runs have no plan
     level_gaps: dict[str, float]  # the same, by level
     behind: float | None  # the most by which a plan of its is dearer than another solver's
     missed: int  # runs with no plan, where another solver has one
@@ -99,6 +103,26 @@ def within_time(record: Record, timeout: float) -> Record:
         predicted=Predicted(),
         config=record.config | {"timeout": timeout},
     )
+
+
+def with_best(scores: Sequence[Score]) -> list[Score]:
+    """A case that had no known plan takes the cheapest of these runs' as its best."""
+    runs = grouped(scores, lambda score: score.place)
+
+    def known(score: Score) -> Score:
+        case = dataclasses.replace(score.case, best=min(run.cost for run in runs[score.place]))
+        return dataclasses.replace(score, case=case)
+
+    return [score if score.case.best < math.inf else known(score) for score in scores]
+
+
+def by_track(scores: Sequence[Score]) -> dict[str, list[Standing]]:
+    """A leaderboard for each track, without the solvers that support none of its cases."""
+    boards, tracks = {}, grouped(scores, lambda score: score.case.track)
+    for track in [*(t for t in TRACKS if t in tracks), *(t for t in tracks if t not in TRACKS)]:
+        able = {s.solver for s in tracks[track] if s.record.status != Status.UNSUPPORTED}
+        boards[track] = leaderboard([s for s in tracks[track] if s.solver in able])
+    return boards
 
 
 def leaderboard(scores: Sequence[Score]) -> list[Standing]:
@@ -122,6 +146,7 @@ def _standing(own: list[Score], cases: dict[tuple[str, str], list[Score]]) -> St
     contested = [score for score in own if best_other(score) < math.inf]
     behind = [max(0.0, score.cost - best_other(score)) for score in contested if score.solved]
     distances = [score.distance for score in own if score.solved]
+    gaps = [score.gap for score in own if score.solved]
     cpu = [score.cpu_seconds for score in own if score.cpu_seconds is not None]
     wall = [score.wall_seconds for score in own if score.wall_seconds is not None]
     levels = grouped(own, lambda score: score.case.level)
@@ -134,6 +159,8 @@ def _standing(own: list[Score], cases: dict[tuple[str, str], list[Score]]) -> St
         mean_distance=_mean(distances),
         worst_distance=max(distances, default=None),
         beats_best=len(improvements(own)),
+        mean_gap=_mean(gaps),
+        worst_gap=max(gaps, default=None),
         median_gap=_median_gap(own),
         level_gaps={level: _median_gap(levels[level]) for level in LEVELS if level in levels},
         behind=max(behind, default=None),

@@ -8,7 +8,7 @@
 """
 
 import gzip
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -16,28 +16,15 @@ import msgspec
 
 from acsolve.core.errors import InputError
 from acsolve.core.graph import Graph
-from acsolve.core.schedule import Schedule
+from acsolve.corpus.case import LEVELS, TRACKS, Case
 from acsolve.formats.load import load
 
-__all__ = ["LEVELS", "VERSION", "Case", "cases", "graph", "names"]
+__all__ = ["LEVELS", "TRACKS", "VERSION", "Case", "cases", "graph", "names"]
 
-VERSION = 1  # rises when a graph or a limit changes, and scores can no longer be compared
-LEVELS = ("loose", "medium", "tight", "tightest")
+VERSION = 2  # rises when a graph or a limit changes, and scores can no longer be compared
 
 FOLDER = Path(__file__).parent
-CASES_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Case:
-    """One graph under one limit. Costs are extra costs, as fractions of the step."""
-
-    graph: str
-    level: str  # one of `LEVELS`
-    limit: int  # on the peak, in bytes
-    schedule: Schedule = field(repr=False)  # the best plan known
-    best: float  # the cost of that plan
-    bound: float  # no plan within the limit costs less
+CASES_FORMAT = 2
 
 
 @dataclass(frozen=True)

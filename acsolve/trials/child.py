@@ -63,14 +63,14 @@ def _to_the_end(trial: Trial) -> Iterator[Progress]:
 
 
 def _states(trial: Trial) -> Iterator[Progress]:
-    if trial.solver_name == RECORDED and not trial.graph:
+    if trial.corpus:
+        yield from scoring.plan_case(trial)
+    elif trial.solver_name == RECORDED and not trial.graph:
         reason = "a recorded plan comes from a trace: give graph="
         yield Progress.first(trial).done(status=Status.UNSUPPORTED, reason=reason)
     elif trial.solver_name in RIVALS and trial.solver_name != RECORDED and not trial.measure:
         reason = "a rival predicts nothing: it needs a model and measure=true"
         yield Progress.first(trial).done(status=Status.UNSUPPORTED, reason=reason)
-    elif trial.corpus:
-        yield from scoring.plan_case(trial)
     elif trial.graph:
         yield from planning.plan_file(trial)
     else:

@@ -64,11 +64,11 @@ class Trial(Struct, frozen=True, forbid_unknown_fields=True):
     offload: int | str | None = None
     offload_to: str | None = None
     offload_bandwidth: int | float | str | None = None
-    corpus: str = ""  # a graph of the corpus, on which the benchmark scores the solver
+    corpus: str = ""  # the benchmark's name for its graph: of the corpus, or else in `graph`
 
     @property
     def model_name(self) -> str:
-        if self.graph:
+        if self.graph and not self.corpus:
             return Path(self.graph).name
         return self.corpus or str(self.model.get("name", "model"))
 
@@ -112,7 +112,7 @@ class Trial(Struct, frozen=True, forbid_unknown_fields=True):
         return _without_idle_keys(rival)
 
     def name(self) -> str:
-        """Readable, then a digest of every key, and of the graph file's content."""
+        """Readable, then a digest of every key, of the graph file and of a solver's own file."""
         # Keys at their defaults are left out, so that a new key renames no old record.
         blank = msgspec.to_builtins(Trial({}))
         keys = {key: v for key, v in msgspec.to_builtins(self).items() if v != blank[key]}
@@ -122,8 +122,10 @@ class Trial(Struct, frozen=True, forbid_unknown_fields=True):
         )
         if self.graph:
             keys["graph"] = _content_digest(Path(self.graph).expanduser())
-        if self.corpus:
+        elif self.corpus:
             keys["corpus"] = _content_digest(corpus.graph_path(self.corpus))
+        if source := registry.source_of(self.solver_name):
+            keys["source"] = _content_digest(source)
         digest = hashlib.sha256(msgspec.json.encode(keys, order="sorted")).hexdigest()[:10]
         words = (self.model_name, self.solver_name, str(self.limit or ""), digest)
         safe = (re.sub(r"[^\w.]+", "_", w.replace(" ", ""), flags=re.ASCII)[-40:] for w in words)

@@ -34,7 +34,7 @@ _NANOSECONDS = 10**9  # in a second. They are the cost models' unit
 
 def plan_file(trial: Trial) -> Iterator[Progress]:
     assert trial.graph is not None
-    stored = _stored(Path(trial.graph).expanduser(), trial.index, trial.rank)
+    stored = stored_graph(Path(trial.graph).expanduser(), trial.index, trial.rank)
     graph = _with_link(stored, trial)
     state = Progress.first(trial).then("solving", graph_digest=digest_of(stored), **sizes([graph]))
     yield state
@@ -109,7 +109,8 @@ def solver_clock(trial: Trial) -> Iterator[dict[str, float]]:
     """Time a solve that neither loads its back end nor finds work left by an earlier trial."""
     solver = registry.get(trial.make_solver())
     if type(solver).__module__.startswith(builtin.__name__) and trial.limit:
-        solve_within(chain_graph(0, layers=6), Limit.parse(**{trial.limit.kind: 0.7}), solver, 0.01)
+        limit = Limit.parse(**{trial.limit.kind: 0.7})
+        solve_within(chain_graph(0, layers=6), limit, solver, 0.01, quick=False)
     for remembered in (frontier, chain_of, rotor.table_of):
         remembered.cache_clear()
     times: dict[str, float] = {}
@@ -144,7 +145,7 @@ def extra_flops(graphs: Sequence[Graph], plans: Sequence[tuple[Graph, Schedule]]
 
 
 @lru_cache(maxsize=4)
-def _stored(path: Path, index: int | None, rank: int | None) -> Graph:
+def stored_graph(path: Path, index: int | None, rank: int | None) -> Graph:
     return load(path, index=index, rank=rank)
 
 

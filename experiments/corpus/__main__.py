@@ -1,16 +1,18 @@
-"""Rebuild the corpus, or look for better plans and bounds.
+"""Rebuild the corpus, or add to what is known of its cases.
 
-python -m experiments.corpus [NAME ...]                        capture anew, and fix new limits
-python -m experiments.corpus --improve --seed 2 --effort 4     keep the graphs and the limits
-python -m experiments.corpus --plans DIR/better                take the plans of `acsolve bench`
+python -m experiments.corpus capture [NAME ...]     on the null GPU: new graphs and limits
+python -m experiments.corpus adopt --scores DIR     take the best plans of `acsolve bench`
+python -m experiments.corpus bound --seconds 20     look for better bounds
 
 New graphs or limits need a new `acsolve.corpus.VERSION`. All rewrite results/corpus.md.
 """
 
 import argparse
 import gzip
-import statistics
 import sys
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -19,49 +21,61 @@ import acsolve
 from acsolve import corpus
 from acsolve.core.budget import format_bytes
 from acsolve.core.files import write_atomically
+from acsolve.corpus.case import PLACES
 from experiments import tables
-from experiments.corpus import cases, models
+from experiments.corpus import cases, models, tracks
+from experiments.corpus.capture import capture
 
 METHOD = f"""\
-Each graph is one training step in bfloat16, captured on fake CPU tensors for `aot_eager`, or for
-Inductor where its name says so. It has the CPU kernels' scratch, and the H100 roofline's costs, so
-**every cost is a prediction**. The peak counts the gradients and not the weights.
-
 A cell has the limit, as a part of the peak with no plan; the extra cost of the best plan known; and
-the best lower bound. On a logarithmic scale from the lowest peak that `anneal` found to the peak
-with no plan, the limits lie at {", ".join(map(str, cases.PLACES.values()))} of the way. Each plan
-is the best of the leaderboard's, `anneal`'s under seed 1 and, if that was over
-{100 * cases.SETTLED:g} points from its bound, `anneal`'s under seed 2 at effort 4 and seed 3 at
-effort 8. One plan is from a run at effort 0.1. The bounds are minimum cuts at single moments."""
+the best lower bound. A closed case is in brackets: `{"`, `".join(cases.STRONG)}` all come
+within {100 * cases.CLOSED:g} points of its bound, where they take the graph. Scratch is that of the
+op with the most, as a part of the tightest limit. The bounds had 6 to 60 s each.
+
+Each graph is one training step in bfloat16, captured for `aot_eager` with torch 2.14.1 on the null
+GPU. It has CUDA's kernels and the scratch that PyTorch allocates for them, but no cuDNN workspace.
+Its costs are the H100 roofline's, so **every cost is a prediction**. Weights and `.grad` lie
+outside the limit, and a new gradient counts until it is added to `.grad`. A Llama of a few layers
+has 1,024 words.
+
+On a logarithmic scale from a proved floor to the peak with no plan, the limits lie at
+{", ".join(map(str, PLACES.values()))} of the way. The floor is a minimum cut, so no solver has a
+say, and a limit may have no plan at all."""
 
 
 def store(path: Path, value: object) -> None:
     write_atomically(path, gzip.compress(msgspec.json.encode(value), mtime=0))
 
 
-def with_plans(graph: acsolve.Graph, case: corpus.Case, folder: Path) -> corpus.Case:
-    for path in folder.glob(f"{case.graph}-{case.level}-*.json"):
-        case = cases.offered(graph, case, msgspec.json.decode(path.read_bytes())["schedule"])
-    return case
+def store_cases(graph: acsolve.Graph, found: Sequence[corpus.Case]) -> None:
+    stored = corpus.CasesFile(len(graph.ops), tuple(map(cases.as_stored, found)))
+    store(corpus.cases_path(graph.name), stored)
+    print(graph.name, *(f"{x.best:.2%} ≥ {x.bound:.2%}" for x in found), sep="  ", file=sys.stderr)
+
+
+def cell(case: corpus.Case, peak: int) -> str:
+    known = f"{case.best:.2%} ≥ {case.bound:.2%}" if case.schedule else "no plan known"
+    text = f"{case.limit / peak:.2f}: {known}"
+    return f"[{text}]" if case.closed else text
 
 
 def write_page() -> None:
-    rows, gaps = [], {level: [] for level in corpus.LEVELS}
-    for name in corpus.names():
-        graph, source = corpus.graph(name), models.SOURCES[name]
+    rows, states = [], Counter()
+    for name, (source, track) in tracks.GRAPHS.items():
+        graph, found = corpus.graph(name), corpus.cases(name)
         peak = acsolve.simulate(graph, range(len(graph.ops))).peak_bytes
-        rows.append([f"`{name}`", source.what, f"{len(graph.ops):,}", format_bytes(peak)])
-        for case in corpus.cases(name):
-            rows[-1].append(f"{case.limit / peak:.2f}: {case.best:.1%} ≥ {case.bound:.1%}")
-            gaps[case.level].append(100 * (case.best - case.bound))
-    kinds = {source.architecture for source in models.SOURCES.values()}
-    medians = (f"{statistics.median(found):.2f} at {level}" for level, found in gaps.items())
+        scratch = max(op.scratch for op in graph.ops) / found[-1].limit
+        facts = [f"{len(graph.ops):,}", format_bytes(peak), f"{scratch:.0%}"]
+        cells = (cell(case, peak) for case in found)
+        rows.append([f"`{name}`", track, models.SOURCES[source].what, *facts, *cells])
+        states.update("closed" if x.closed else "open" if x.schedule else "no plan" for x in found)
     summary = (
-        f"Version {corpus.VERSION} has {len(rows)} graphs of {len(kinds)} architectures. "
-        f"In points of the step, the median gap from the best plan to the bound is "
-        f"{', '.join(medians)}."
+        f"Version {corpus.VERSION} has {len(rows)} graphs. Of their {states.total()} cases, "
+        f"{states['open']} are open, {states['closed']} are closed, and {states['no plan']} have "
+        "no known plan."
     )
-    table = tables.table(["Graph", "Step", "Ops", "Peak", *corpus.LEVELS], rows)
+    header = ["Graph", "Track", "Step", "Ops", "Peak", "Scratch", *corpus.LEVELS]
+    table = tables.table(header, rows)
     tables.write("corpus", "The corpus", "python -m experiments.corpus", summary, table, METHOD)
 
 
@@ -69,26 +83,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    parser.add_argument("action", choices=("capture", "adopt", "bound"))
     parser.add_argument("names", nargs="*", metavar="NAME")
-    parser.add_argument("--improve", action="store_true")
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--effort", type=float, default=1.0)
-    parser.add_argument("--plans", type=Path, metavar="DIR")
-    options = parser.parse_args()
-    for name in options.names or models.SOURCES:
-        if options.improve or options.plans:
-            graph = acsolve.load(corpus.graph_path(name))
-            known = corpus.read_cases(corpus.cases_path(name)).cases
-        else:
-            graph = models.capture(name)
+    parser.add_argument("--scores", type=Path, default=Path("results/bench"), metavar="DIR")
+    parser.add_argument("--seconds", type=float, default=10, help="for each case's bound")
+    options, captured = parser.parse_args(), cache(capture)
+    for name in options.names or tracks.GRAPHS:
+        if options.action == "capture":
+            step, partitions = captured(tracks.GRAPHS[name].source)
+            graph = tracks.pose(name, step)
             store(corpus.graph_path(name), graph.document())
-            known = cases.first_cases(graph)
-        if options.plans:
-            found = tuple(with_plans(graph, case, options.plans) for case in known)
+            store_cases(graph, cases.first_cases(graph, partitions))
+            continue
+        graph = acsolve.load(corpus.graph_path(name))
+        known = corpus.read_cases(corpus.cases_path(name)).cases
+        if options.action == "adopt":
+            store_cases(graph, [cases.with_runs(graph, case, options.scores) for case in known])
         else:
-            found = tuple(cases.improved(graph, x, options.seed, options.effort) for x in known)
-        store(corpus.cases_path(name), corpus.CasesFile(len(graph.ops), found))
-        print(name, *(f"{x.best:.2%} ≥ {x.bound:.2%}" for x in found), sep="  ", file=sys.stderr)
+            store_cases(graph, [cases.with_bound(graph, case, options.seconds) for case in known])
     write_page()
 
 

@@ -7,8 +7,9 @@ import pytest
 
 from acsolve import corpus
 from acsolve.bench import results
-from acsolve.bench.entries import Entry, quick_graphs, select_cases
-from acsolve.bench.scores import Score, leaderboard, within_time
+from acsolve.bench.cases import quick_graphs, select
+from acsolve.bench.entries import Entry
+from acsolve.bench.scores import Score, by_track, leaderboard, with_best, within_time
 from acsolve.corpus import Case
 from acsolve.solvers import registry
 from acsolve.solvers.builtin.xla import Xla
@@ -48,12 +49,21 @@ def test_the_leaderboard_against_figures_worked_out_by_hand():
     assert (lucky.near, lucky.beats_best, lucky.missed) == (0.75, 1, 0)
     assert (lucky.mean_distance, lucky.worst_distance) == pytest.approx((0.015 / 4, 0.03))
     assert (lucky.median_gap, lucky.behind) == pytest.approx((0.06, 0.03))
+    assert (lucky.mean_gap, lucky.worst_gap) == pytest.approx((0.235 / 4, 0.10))
     assert lucky.level_gaps == pytest.approx({"loose": 0.0275, "tight": 0.09})
     assert (lucky.mean_cpu_seconds, lucky.mean_wall_seconds) == (2, 4)
 
     assert (plain.solved, plain.near, plain.behind, plain.missed) == (1, 0.5, 0, 1)
     assert (plain.median_gap, plain.beats_best, plain.mean_cpu_seconds) == (math.inf, 0, 5)
     assert leaderboard(SCORES[2:])[0].behind is None
+
+
+def test_a_track_leaves_out_the_solvers_that_do_not_support_it():
+    own = Case("mine", "loose", 900, bound=0.01, track="own")
+    runs = [score("plain", own, 0.05), score("lucky", own, None, status="unsupported")]
+    boards = by_track(with_best([*runs, *SCORES]))
+    assert list(boards) == ["recompute", "own"] and boards["recompute"] == leaderboard(SCORES)
+    assert [(line.solver, line.mean_distance) for line in boards["own"]] == [("plain", 0)]
 
 
 def test_a_better_plan_is_named_and_kept(tmp_path, monkeypatch):
@@ -100,9 +110,12 @@ def test_a_run_from_earlier_is_held_to_this_commands_time_out():
         assert (late.record.status, late.cost, late.wall_seconds) == ("timeout", math.inf, 3.0)
 
 
-def test_the_cases_are_the_corpus_or_a_part_of_it():
+def test_the_cases_are_the_open_ones_or_all_of_the_graphs_that_are_named():
     every = [case for name in corpus.names() for case in corpus.cases(name)]
-    assert select_cases() == select_cases(["*"]) == every
-    assert select_cases(levels=["tight"]) == [case for case in every if case.level == "tight"]
-    quick = select_cases(quick_graphs())
+    assert select(["*"]).cases == every
+    assert select().cases == [case for case in every if not case.closed] != every
+    assert {(x.level, x.track) for x in select([], ["tight"], ["lora"]).cases} == {
+        ("tight", "lora")
+    }
+    quick = select(quick_graphs()).cases
     assert quick[0] == every[0] and len(quick) <= 24 and every[-1] not in quick

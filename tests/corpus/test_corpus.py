@@ -9,24 +9,26 @@ import pytest
 
 import acsolve
 from acsolve import corpus
+from acsolve.corpus.case import cases_of
 
 
 @pytest.mark.parametrize("name", corpus.names())
 def test_each_best_plan_is_valid_fits_and_costs_what_is_said(name):
     graph, cases = corpus.graph(name), corpus.cases(name)
     assert graph.name == name and tuple(case.level for case in cases) == corpus.LEVELS
-    for case in cases:
-        run = acsolve.simulate(graph, case.schedule)
-        assert run.peak_bytes <= case.limit
-        assert 0 <= case.bound <= case.best == run.extra_cost
+    for case, quick in zip(cases, cases_of(graph, cases[0].track), strict=True):
+        assert case.limit == quick.limit and quick.bound <= case.bound <= case.best
+        if case.schedule:
+            run = acsolve.simulate(graph, case.schedule, case.transfers)
+            assert run.peak_bytes <= case.limit and case.best == run.extra_cost
+        assert not case.pytorch or acsolve.simulate(graph, case.pytorch).peak_bytes <= case.limit
     assert all(looser.limit > tighter.limit for looser, tighter in pairwise(cases))
     assert b"site-packages" not in gzip.decompress(corpus.graph_path(name).read_bytes())
 
 
-def test_it_is_wide_small_and_needs_no_torch():
-    names = corpus.names()
-    assert len(names) >= 30 and {"llama3_8b", "llama3_70b"} <= set(names)
-    assert len(corpus.graph(names[0]).ops) <= 100 < 10_000 < len(corpus.graph(names[-1]).ops)
+def test_every_track_has_open_cases_and_it_is_small_and_needs_no_torch():
+    cases = [case for name in corpus.names() for case in corpus.cases(name)]
+    assert {case.track for case in cases if not case.closed} == set(corpus.TRACKS)
     assert sum(path.stat().st_size for path in corpus.FOLDER.rglob("*.gz")) < 10e6
     code = (
         "import sys, acsolve.corpus as c; c.graph(c.names()[0]); sys.exit('torch' in sys.modules)"
@@ -39,9 +41,10 @@ def test_an_unknown_name_lists_the_graphs():
         corpus.cases("llama")
 
 
-@pytest.mark.parametrize("name", ["vgg16", "llama_layer", "convnext"])
-def test_the_default_solver_comes_near_the_best_plan_at_the_tightest_limit(name):
-    case = corpus.cases(name)[-1]
-    solution = acsolve.solve(corpus.graph(name), peak=case.limit)
-    assert case.bound <= solution.extra_cost <= case.best + 0.005
-    assert solution.lower_bound <= case.best
+@pytest.mark.parametrize(("name", "level"), [("resnet18", 0), ("distilbert", 1), ("vgg16", 3)])
+def test_the_default_solver_loses_to_neither_checkmate_nor_the_best_known_plan(name, level):
+    graph, case = corpus.graph(name), corpus.cases(name)[level]
+    ours = acsolve.solve(graph, peak=case.limit)
+    theirs = acsolve.solve(graph, peak=case.limit, solver="checkmate", effort=0.2)
+    assert case.bound <= ours.extra_cost <= min(case.best, theirs.extra_cost) + 0.0001
+    assert ours.lower_bound <= case.best

@@ -14,6 +14,7 @@ import torch
 import torch._functorch.config
 
 import acsolve
+from acsolve.cli import main
 from acsolve.pytorch.costs.store import Store
 from acsolve.solvers.conformance import check
 from acsolve.trials import record
@@ -49,6 +50,13 @@ def test_a_record_and_its_graph_open_whole_and_the_plan_scores_the_same():
     )
     run = acsolve.simulate(graph, trial.plans[0].schedule)
     assert (run.peak_bytes, run.saved_bytes) == (34_342_417, 27_751_437)
+
+
+def test_a_score_of_corpus_1_opens_though_the_corpus_has_changed(tmp_path, capsys):
+    (stored,) = RELEASE.glob("scores/*.json")
+    assert_holds(msgspec.to_builtins(record.load(stored)), json.loads(stored.read_text()))
+    assert main(["explain", str(stored), "--html", str(tmp_path / "page.html")]) == 0
+    assert "vgg16" in capsys.readouterr().out
 
 
 def test_a_store_of_kernels_figures_opens_whole(tmp_path, monkeypatch):

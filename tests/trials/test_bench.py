@@ -9,6 +9,7 @@ import pytest
 
 import acsolve
 from acsolve import corpus
+from tests.formats.samples import log
 
 SMALLEST = corpus.names()[0]
 
@@ -43,6 +44,40 @@ def test_it_writes_everything_without_torch_whatever_the_solvers_do(bench):
         assert "dtr" in (bench.path / "out" / name).read_text("utf-8")
     assert len(list((bench.path / "out/figures").glob("*.p[nd][gf]"))) == 6
     assert {r["versions"]["corpus"] for r in bench.records("out/records")} == {str(corpus.VERSION)}
+
+
+MINE = """
+from dataclasses import dataclass
+from acsolve.solvers import get
+
+@dataclass(frozen=True)
+class Mine:
+    inner: str = "chen"
+    limits = ("peak",)
+
+    def solve(self, problem):
+        return get(self.inner).solve(problem)
+"""
+
+
+def test_a_solver_in_one_file_is_scored_on_a_users_own_graphs(bench):
+    (bench.path / "mine.py").write_text(MINE)
+    (bench.path / "trace.log").write_text(log())
+    chain = acsolve.load(bench.path / "chain.json")
+    command = ("chain.json", "trace.log", "--levels", "loose", "--out", "out")
+    bench.run(*command, "--", "mine:Mine", "./mine.py:Mine:inner=dtr", "pytorch")
+    found = {(run["solver"], run["graph"]): run for run in runs(bench)}
+    assert len(found) == 9 and "torch" not in bench.listing()
+    for name, inner in (("mine:Mine", "chen"), ("./mine.py:Mine inner=dtr", "dtr")):
+        run = found[name, "chain"]
+        expected = acsolve.solve(chain, peak=f"{run['limit']}B", solver=inner)
+        assert (run["cost"], run["bound"]) == (expected.extra_cost, expected.lower_bound)
+    statuses = [found["pytorch", graph]["status"] for graph in (SMALLEST, "chain", "trace")]
+    assert statuses == ["feasible", "unsupported", "unknown"]
+
+    (bench.path / "mine.py").write_text(MINE.replace("chen", "nothing"))
+    bench.run(*command, "--", "mine:Mine")
+    assert {run["status"] for run in runs(bench)} == {"invalid"}, "an edit was missed"
 
 
 @pytest.mark.slow

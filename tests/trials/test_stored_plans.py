@@ -18,7 +18,7 @@ CHAIN = chain_graph(1, layers=12)
 
 def planned(graph, folder, solver, **keys):
     graph.save(path := folder / "graph.json")
-    planning._stored.cache_clear()
+    planning.stored_graph.cache_clear()
     *_, last = planning.plan_file(parse({"graph": str(path), "solver": {"name": solver}} | keys)[0])
     return last
 
