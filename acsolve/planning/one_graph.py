@@ -12,7 +12,9 @@ from functools import partial
 
 from acsolve.core.budget import Limit
 from acsolve.core.schedule import without_unread
+from acsolve.core.simulate import simulate
 from acsolve.core.solution import Status
+from acsolve.lowering.facts import LOOP
 from acsolve.planning import one_form
 from acsolve.planning.footprint import Footprint, Share
 from acsolve.planning.plan import Plan
@@ -27,7 +29,7 @@ _TILE_PART = 1 / 32  # of the cap, for a tile's largest value
 _CROWDED = 0.75  # of a step's cap: above it, one of its graphs leaves too little to the others
 _RETRIES = 4  # of a body's plan, where the loop takes more than the body's tensors
 
-Candidate = tuple[float, Callable[[], Plan]]  # a bound on a plan's cost or peak, and its search
+Candidate = tuple[float, Callable[[], Plan | None]]  # a bound on a cost or peak, and its search
 
 
 def within_budget(variants: Variants, limit: Limit, solve: Solve) -> Plan:
@@ -58,15 +60,15 @@ def within_share(variants: Variants, share: Share, solve: Solve) -> Plan:
 
     waiting: list[Candidate] = [(bounds[0], partial(one_form.within_share, variants, share, solve))]
     if bounds[0] <= base * (1 + _WORTH_BATCHES):
-        plans.append(waiting.pop()[1]())
+        plans += filter(None, [waiting.pop()[1]()])
     if best() > base * (1 + _WORTH_BATCHES):
-        declined += splits.batches().declined
         batched = _batched(variants, share, solve)
+        declined += splits.batches().declined
         bounds += (bound for bound, _ in batched)
         waiting += ((bound * (1 + _GAIN), search) for bound, search in batched)
     for bound, search in sorted(waiting, key=lambda candidate: candidate[0]):
         if bound < best() or best() == math.inf:
-            plans.append(search())
+            plans += filter(None, [search()])
     if best() > base * (1 + _WORTH_TILES):
         declined += splits.tiles().declined
         for tiled in _tiled(variants, share):
@@ -86,23 +88,25 @@ def lowest(variants: Variants, solve: Solve) -> Plan:
     """The plan with the lowest peak that can be found."""
     if (splits := variants.splits) is None:
         return one_form.lowest(variants, solve)
-    tiles, batches, forms = splits.tiles(), splits.batches(), [variants]
+    tiles, forms = splits.tiles(), [variants]
     if tiles.regions:
         forms.append(_with_tiles(variants, tuple(region.counts[-1] for region in tiles.regions)))
-    waiting = [(_floor(form), partial(one_form.lowest, form, solve)) for form in forms]
-    for region in batches.regions:
-        count = region.counts[-1]
-        waiting.append((_around(variants, count), partial(_lowest_batched, variants, count, solve)))
+    waiting: list[Candidate] = [
+        (_floor(form), partial(one_form.lowest, form, solve)) for form in forms
+    ]
+    for count in (region.counts[-1] for region in splits.batches().regions):
+        around = -_room(variants, Variant(batches=count), Share.all_of(0))
+        waiting.append((around, partial(_lowest_batched, variants, count, solve)))
     plans: list[Plan] = []
     for floor, search in sorted(waiting, key=lambda candidate: candidate[0]):
         if floor <= min(map(_height, plans), default=math.inf):
-            plans.append(search())
+            plans += filter(None, [search()])
     plan = min(plans, key=lambda plan: (_height(plan), plan.cost))
     if plan.found:
         share = Share.all_of(plan.solution.peak_bytes or 0)
         plan = _with_fewest_tiles(plan, share)
         plan = replace(plan, least_cost=least_cost(plan, share)) if plan.variant.is_split else plan
-    return _of(variants, plan, [*batches.declined, *tiles.declined], len(waiting) > 1)
+    return _of(variants, plan, [*splits.batches().declined, *tiles.declined], len(waiting) > 1)
 
 
 def holding_least(variants: Variants, limit: Limit, solve: Solve) -> Plan:
@@ -212,7 +216,7 @@ def _batched(variants: Variants, share: Share, solve: Solve) -> list[Candidate]:
     if not (regions := splits.batches().regions):
         return []
     counts = regions[0].counts
-    room = share.forward - _around(variants, counts[0])
+    room = _room(variants, Variant(batches=counts[0]), share)
     if room <= 0:
         return []
     graph, schedule, _ = variants.plain_run(variants.plainest)
@@ -221,7 +225,8 @@ def _batched(variants: Variants, share: Share, solve: Solve) -> list[Candidate]:
     candidates: list[Candidate] = []
     for count in counts[max(0, enough - 1) : enough + 1]:
         outside = variants.graph(Variant(batches=count)).base_cost
-        bound = outside + count * _bound(splits.body(count), Share.all_of(room))
+        body = splits.body(count)
+        bound = outside + count * _bound(body, Share.all_of(room)) if body else math.inf
         if bound < math.inf or count == counts[enough]:
             candidates.append((bound, partial(_plan_batched, variants, count, share, room, solve)))
     if enough < len(counts) - 1:  # the last resort
@@ -231,24 +236,28 @@ def _batched(variants: Variants, share: Share, solve: Solve) -> list[Candidate]:
     return candidates
 
 
-def _around(variants: Variants, count: int) -> int:
-    """The bytes beside the loop's body: mostly the gradients that it adds to."""
-    graph, schedule, _ = variants.plain_run(Variant(batches=count))
-    return Footprint.of(graph, schedule).forward
+def _room(variants: Variants, variant: Variant, share: Share) -> int:
+    """The bytes of `share` that are left during its loops, beside the sums of gradients."""
+    graph, schedule, _ = variants.plain_run(variant)
+    memory, turn = simulate(graph, schedule).memory, schedule.index(graph.boundary)
+    loops = (step for step, op in enumerate(schedule) if graph.ops[op].target == LOOP)
+    return min((share.forward if n < turn else share.backward) - memory[n] for n in loops)
 
 
-def _plan_batched(variants: Variants, count: int, share: Share, room: int, solve: Solve) -> Plan:
-    assert variants.splits is not None
+def _plan_batched(
+    variants: Variants, count: int, share: Share, room: int, solve: Solve
+) -> Plan | None:
+    if variants.splits is None or (inside := variants.splits.body(count)) is None:
+        return None
     for attempt in range(1, _RETRIES + 1):
-        body = within_share(variants.splits.body(count), Share.all_of(room), solve)
+        body = within_share(inside, Share.all_of(room), solve)
         if not body.found:
             missed = body.solution.lowest_bytes
-            lowest_bytes = missed and missed + _around(variants, count)
-            solution = replace(body.solution, lowest_bytes=lowest_bytes, limit_bytes=share.forward)
+            lowest = missed and missed - _room(variants, Variant(batches=count), Share.all_of(0))
+            solution = replace(body.solution, lowest_bytes=lowest, limit_bytes=share.forward)
             return Plan(variants, Variant(batches=count), solution, share)
         form = _with_body(variants, count, body)
-        graph, schedule, _ = form.plain_run(form.plainest)
-        excess = Footprint.of(graph, schedule).forward - share.forward
+        excess = -_room(form, form.plainest, share)
         # From what the body took, not what it was given, or the same plan would come back.
         room = (body.solution.peak_bytes or 0) - excess * attempt**2
         if excess <= 0 or room <= 0:
@@ -256,10 +265,10 @@ def _plan_batched(variants: Variants, count: int, share: Share, room: int, solve
     return _seconds_of(body, one_form.within_share(form, share, solve))
 
 
-def _lowest_batched(variants: Variants, count: int, solve: Solve) -> Plan:
-    assert variants.splits is not None
-    body = lowest(variants.splits.body(count), solve)
-    if not body.found:
+def _lowest_batched(variants: Variants, count: int, solve: Solve) -> Plan | None:
+    if variants.splits is None or (inside := variants.splits.body(count)) is None:
+        return None
+    if not (body := lowest(inside, solve)).found:
         return Plan(variants, Variant(batches=count), body.solution)
     return _seconds_of(body, one_form.lowest(_with_body(variants, count, body), solve))
 

@@ -69,6 +69,7 @@ class Plan:
         if self.variant.body is None or self.variants.splits is None:
             return None
         variants = self.variants.splits.body(self.variant.batches)
+        assert variants is not None
         plain = Plan.plain(variants, self.variant.body, self.solution.solver)
         return plain.changed(self.variant.body_schedule)
 

@@ -18,7 +18,7 @@ class Variant:
     in_place: bool = False  # pointwise ops write over an operand that nothing else reads
     unmasked: bool = False  # attention is told that it is causal, in place of a mask
     tiles: tuple[int, ...] = ()  # a count for each kind of region inside the layers
-    batches: int = 1  # micro-batches. Every other rewrite is then one of the body's
+    batches: int = 1  # micro-batches, at the traced sizes. Other rewrites are then the body's
     body: "Variant | None" = None  # with none, the loop over micro-batches counts as empty
     body_schedule: Schedule = ()
 
@@ -47,7 +47,7 @@ class Splits:
 
     tiles: Callable[[], Offer]
     batches: Callable[[], Offer]  # of one region at most
-    body: Callable[[int], "Variants"]  # the step on one of that many micro-batches
+    body: Callable[[int], "Variants | None"]  # one of that many micro-batches, unless declined
 
 
 @dataclass(frozen=True, eq=False)

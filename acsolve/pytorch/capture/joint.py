@@ -20,7 +20,7 @@ from acsolve.pytorch.fx.values import Sizes, form, tensors_of
 from acsolve.pytorch.rewrites import REWRITES
 from acsolve.pytorch.rewrites.contract import Rewritten, Setting, attempt
 from acsolve.pytorch.rewrites.in_place import running_in_place
-from acsolve.pytorch.rewrites.loops.loop import loops_in
+from acsolve.pytorch.rewrites.loops.loop import loops_in, rows_in_chunk, rows_of
 from acsolve.pytorch.rewrites.loops.planned import Total, adding_to, body_of
 from acsolve.pytorch.rewrites.loops.pricing import loop_call, loop_work
 from acsolve.pytorch.rewrites.prepare import PASSES
@@ -60,6 +60,7 @@ class Joint:
     shapes: Shapes
     cap: int | None  # the step's, in bytes
     totals: tuple[Total, ...] = ()  # if it is a loop's body, what its outputs are added to
+    symbols: Mapping[str, str] = field(default_factory=dict)  # and its names for the loop's sizes
     _made: dict[tuple[object, ...], Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -105,6 +106,10 @@ class Joint:
         """The step on one of that many micro-batches."""
         return self._once(self._body, batches)
 
+    def own_sizes(self, outer: Sizes) -> Sizes:
+        """For a loop's body, the sizes that those of the whole step stand for."""
+        return {own: outer[name] for name, own in self.symbols.items() if name in outer}
+
     def rewritten(self, variant: Variant) -> tuple[fx.GraphModule, Rewritten]:
         """The module after a variant's rewrites, and what the last of them did."""
         setting = Setting(self.forward_outputs, self.parameters, self.origin.whole, self.fused)
@@ -143,7 +148,7 @@ class Joint:
         found = self._once(running_in_place, found) if variant.in_place else found
         loops = loops_in(found.joint.graph)
         if variant.batches > 1:
-            return self._with_body(found, *loops, variant=variant, pricing=pricing)
+            return self._with_body(found, loops, variant, pricing)
         counts = {
             loop: variant.tiles[loop.meta[KIND]] if KIND in loop.meta else variant.chunks
             for loop in loops
@@ -153,16 +158,19 @@ class Joint:
         return found.with_loops(counts, works) if loops else found
 
     def _with_body(
-        self, found: Extraction, loop: fx.Node, *, variant: Variant, pricing: Pricing
+        self, found: Extraction, loops: list[fx.Node], variant: Variant, pricing: Pricing
     ) -> Extraction:
-        """Until its body is planned, the loop over micro-batches only clears its results."""
-        totals = [pricing.sizing.layout(total) for total in tensors_of(loop)]
+        """Until its body is planned, a loop over micro-batches only clears its results."""
+        totals = [pricing.sizing.layout(total) for total in tensors_of(loops[0])]
         clearing = Work(bytes_moved=sum(x.touched_bytes for x in totals), kernels=len(totals))
-        found = found.with_loops({loop: variant.batches}, {loop: clearing})
-        if variant.body is None:
-            return found
-        body = self.body(variant.batches).extraction(variant.body)
-        return found.with_body(loop, body, variant.body_schedule)
+        rows = rows_in_chunk(loops[0], variant.batches)
+        rounds = -(-pricing.sizing.number(rows_of(loops[0])) // rows)
+        found = found.with_loops(dict.fromkeys(loops, rounds), dict.fromkeys(loops, clearing))
+        for loop in loops if variant.body else ():
+            body = self.body(variant.batches)
+            inside = body.extraction(variant.body or PLAIN, body.own_sizes(pricing.sizing.sizes))
+            found = found.with_body(loop, inside, variant.body_schedule, rows)
+        return found
 
     def _extract(self, module: fx.GraphModule, pricing: Pricing) -> Extraction:
         results = self.forward_outputs
@@ -171,18 +179,10 @@ class Joint:
         return extract(module, results, self.origin.name, self.parameters, pricing, self.fused)
 
     def _body(self, batches: int) -> "Joint":
-        (loop,) = loops_in(self.rewritten(Variant(batches=batches))[0].graph)
-        module, results, totals = body_of(loop, batches)
-        origin, shapes = Origin(f"{self.origin.name}, one micro-batch"), Shapes(module.graph)
-        return replace(
-            self,
-            module=module,
-            forward_outputs=results,
-            origin=origin,
-            parameters=frozenset(),
-            shapes=shapes,
-            totals=totals,
-        )
+        loop, *_ = loops_in(self.rewritten(Variant(batches=batches))[0].graph)
+        body = body_of(loop, rows_in_chunk(loop, batches))
+        origin, shapes = Origin(f"{self.origin.name}, one micro-batch"), Shapes(body.module.graph)
+        return replace(self, origin=origin, parameters=frozenset(), shapes=shapes, **body._asdict())
 
 
 def _with_budget_range(extraction: Extraction) -> Graph:

@@ -11,7 +11,8 @@ from acsolve.pytorch.capture.joint import Joint
 from acsolve.pytorch.fx.values import UNBOUNDED_SIZE, Sizes
 from acsolve.pytorch.gradients.sinks import with_sinks
 from acsolve.pytorch.offload.link import with_link
-from acsolve.pytorch.rewrites.contract import Rewritten
+from acsolve.pytorch.rewrites import REWRITES
+from acsolve.pytorch.rewrites.contract import Rewritten, declining
 
 _MOST_CHUNKS = 256
 _MOST_ROUNDS = 1024  # of a loop inside the micro-batches' loop, over all of those
@@ -73,20 +74,22 @@ def variants_of(
         warnings=tuple(warnings),
         small_pool=lambda variant: joint.extraction(variant, sizes, probing).small_pool,
         freed=freed,
-        splits=_splits(joint, options, most) if rewrites else None,
+        splits=_splits(joint, options, sizes, most) if rewrites else None,
         # Even where memory is ample, since a kernel that is told so skips half of its work.
         form=Variant(unmasked=masks.graph is not None),
     )
     return variants if joint.origin.whole else variants.among_others()
 
 
-def _splits(joint: Joint, options: Options, most: int) -> Splits:
+def _splits(joint: Joint, options: Options, sizes: Sizes, most: int) -> Splits:
+    failures: list[str] = []  # of the bodies that were asked for
+
     def batches() -> Offer:
         if joint.totals or not (joint.origin.trains and options.micro_batches):
             return Offer()
         _, found = joint.rewritten(Variant(batches=2))
-        regions = (Region(label, _dividing(rows)) for label, rows, _ in found.splits)
-        return Offer(tuple(region for region in regions if region.counts), found.declined)
+        regions = (Region(label, _batch_counts(rows)) for label, rows, _ in found.splits)
+        return Offer(tuple(regions), (*found.declined, *failures))
 
     def tiles() -> Offer:
         _, found = joint.rewritten(Variant(tiles=(2,)))
@@ -96,21 +99,26 @@ def _splits(joint: Joint, options: Options, most: int) -> Splits:
         return Offer(tuple(regions), found.declined)
 
     @cache
-    def body(count: int) -> Variants:
+    def body(count: int) -> Variants | None:
         # A round is over before a copy could pay, and its loop has no place for one.
         inside, rounds = replace(options, offload=None), min(most, _MOST_ROUNDS // count)
-        return variants_of(joint.body(count), inside, {}, most=rounds)
+        with declining(REWRITES[-1].refusal, failures):
+            one = joint.body(count)
+            variants = variants_of(one, inside, one.own_sizes(sizes), most=rounds)
+            variants.graph(variants.plainest)
+            return variants
+        return None
 
-    return Splits(cache(tiles), cache(batches), body)
+    return Splits(cache(tiles), batches, body)
 
 
-def _dividing(rows: int) -> tuple[int, ...]:
-    """Counts that divide the rows, each at least half as large again as the one before."""
-    divisors = [count for count in range(2, min(rows, _MOST_CHUNKS) + 1) if rows % count == 0]
-    counts = divisors[-1:]
-    for count in reversed(divisors):
-        if 3 * count <= 2 * counts[0]:
-            counts.insert(0, count)
+def _batch_counts(rows: int) -> tuple[int, ...]:
+    """Rising counts, 1.5 to 2 times apart. Divisors are preferred, as their sizes are static."""
+    counts = [-(-rows // -(-rows // _MOST_CHUNKS))]
+    while (last := counts[0]) > 2:
+        near = range(max(2, last // 2), 2 * last // 3 + 1)
+        uneven = -(-rows // -(-rows // near[0]))  # the fewest rounds with that many rows in each
+        counts.insert(0, next((n for n in reversed(near) if rows % n == 0), uneven))
     return tuple(counts)
 
 

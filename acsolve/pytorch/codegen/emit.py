@@ -338,7 +338,8 @@ class _Half:
         if node in self.counts:
             set_count(copy, self.counts[node])
         if node in self.bodies:
-            set_body(copy, _emit_body(*self.bodies[node]), self.scratch[node])
+            body, schedule, rows = self.bodies[node]
+            set_body(copy, _emit_body(body, schedule), self.scratch[node], rows)
         if node in self.overwrites:
             self.overwrites[copy] = self.overwrites[node]
         return copy

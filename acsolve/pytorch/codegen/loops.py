@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from acsolve.core.errors import PlanWarning
 from acsolve.pytorch.codegen.inductor.alone import compile_alone, compile_in_order
+from acsolve.pytorch.codegen.inductor.compat import detect_fake_mode
 from acsolve.pytorch.codegen.inductor.loading import Half
 from acsolve.pytorch.compat import tree_leaves
 from acsolve.pytorch.fx.nodes import (
@@ -55,39 +56,33 @@ def _run(
     chunks: int,
     fused: bool,
     dynamic: bool,
+    only_if: list[Tensor],
 ) -> list[Tensor]:
-    """The chunks' lengths differ by at most 1, and the shorter ones come last.
-
-    Those of a planned body are all equal.
-    """
-    totals, parsed = allocate(shapes, program), read(program)
-    chunks = min(chunks, len(split[0])) or 1
+    """The chunks' lengths differ by at most 1. They run from the last to the first."""
+    totals, parsed, rows = allocate(shapes, program), read(program), len(split[0])
+    if only_if and not any(tensor.any() for tensor in only_if):
+        return [total.zero_() for total in totals]
+    # With dynamic shapes, a smaller batch takes fewer rounds of a planned body.
+    chunks = (-(-rows // parsed.planned_rows) if parsed.planned else min(chunks, rows)) or 1
     combines = [result.combine for result in parsed.results]
     # The same state on every call, whatever the caller's, or Dynamo would compile the body again.
     with torch.no_grad(), below_autograd(), no_autocast():
         pieces = zip(*(tensor.detach().tensor_split(chunks) for tensor in split), strict=True)
-        shared = [*(tensor.detach() for tensor in whole), *sizes]
+        shared, length = [*(tensor.detach() for tensor in whole), *sizes], None
         targets = [
             total.tensor_split(chunks) if combine == "rows" else [total] * chunks
             for total, combine in zip(totals, combines, strict=True)
         ]
-        if parsed.planned:
-            for total, combine in zip(totals, combines, strict=True):
-                if combine != "rows":
-                    total.fill_(neutral(combine, total.dtype))
-            calls = [[*piece, *shared, *own] for piece, *own in zip(pieces, *targets, strict=True)]
-            body = _runnable(program, calls[0], fused, dynamic)
-            for inputs in calls:
-                body(*inputs)
-            return totals
-        length = None
-        for chunk, piece in enumerate(pieces):
-            if piece[0].shape[0] != length:
-                length = piece[0].shape[0]
-                body = _runnable(program, [*piece, *shared], fused, dynamic)
-            shares = parsed.by_result(body(*piece, *shared))
-            for index, combine in enumerate(combines):
-                _fold(targets[index][chunk], combine, chunk == 0, *shares[index])
+        for total, combine in zip(totals, combines, strict=True):
+            if parsed.planned and combine != "rows":
+                total.fill_(neutral(combine, total.dtype))
+        for done, (piece, *own) in enumerate(reversed(list(zip(pieces, *targets, strict=True)))):
+            inputs = [*piece, *shared, *([len(piece[0]), *own] if parsed.planned else [])]
+            if len(piece[0]) != length:
+                length, body = len(piece[0]), _runnable(program, inputs, fused, dynamic)
+            shares = parsed.by_result(body(*inputs))
+            for index, combine in enumerate(() if parsed.planned else combines):
+                _fold(own[index], combine, done == 0, *shares[index])
             del shares  # or two chunks would be alive at once
     return totals
 
@@ -119,27 +114,30 @@ def _runnable(program: str, inputs: list[Any], fused: bool, dynamic: bool) -> Ru
         return _plain(program)
     if dynamic:
         return _dynamic(program)
-    return _specialised(program, inputs)[0]
+    return _specialised(program, inputs, dynamic)[0]
 
 
-def generated(program: str, inputs: list[Layout | int]) -> Half | None:
-    """Inductor's code for a loop's body at these sizes, or None if the body runs unfused."""
+def generated(program: str, inputs: list[Any], dynamic: bool) -> Half | None:
+    """Inductor's code for a loop's body at these layouts, or None if the body runs unfused."""
     with own_compilation():
-        return _specialised(program, [x.empty() if isinstance(x, Layout) else x for x in inputs])[1]
+        return _specialised(program, _made(inputs), dynamic)[1]
 
 
-def _specialised(program: str, inputs: list[Any]) -> tuple[Runnable, Half | None]:
+def _specialised(program: str, inputs: list[Any], dynamic: bool) -> tuple[Runnable, Half | None]:
     # With every size in the key, Dynamo's guards would only slow each chunk down.
-    forms = (x if isinstance(x, int) else (x.shape, x.stride(), x.dtype, x.device) for x in inputs)
-    if (key := (program, *forms)) not in _static:
-        if (peak := read(program).planned_peak) is None:
-            _static[key] = _compile(_for_inductor(program), inputs)
-        else:
-            layouts = [Layout.of(x) for x in inputs]
+    layouts = [x if isinstance(x, int) else Layout.of(x) for x in inputs]
+    if (key := (program, dynamic, *layouts)) not in _static:
+        if (parsed := read(program)).planned:
             with own_compilation():
-                fakes = [layout.empty() for layout in layouts]
-                _static[key] = compile_in_order(read(program).module(), fakes, peak)
+                limit = None if dynamic else parsed.planned_peak  # as in `_in_order`
+                _static[key] = compile_in_order(parsed.module(), _made(layouts), limit)
+        else:
+            _static[key] = _compile(_for_inductor(program), inputs)
     return _static[key]
+
+
+def _made(layouts: list[Any]) -> list[Any]:
+    return [x.empty() if isinstance(x, Layout) else x for x in layouts]
 
 
 @cache
@@ -149,8 +147,22 @@ def _plain(program: str) -> Runnable:
 
 @cache
 def _dynamic(program: str) -> Runnable:
+    if read(program).planned:
+        return torch.compile(read(program).module().forward, backend=_in_order)
     body = _for_inductor(program).forward
     return torch.compile(body, backend=lambda *graph: _compile(*graph)[0], dynamic=True)
+
+
+def _in_order(module: GraphModule, _: object) -> Runnable:
+    """A limit in bytes would hold only at the traced sizes, so no fusion may raise the peak."""
+    traced = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    mode: Any = detect_fake_mode()  # Dynamo gives a compiler a new one
+    with mode, torch.no_grad():
+        fakes = [
+            Layout(x.shape, x.stride(), x.dtype, x.device).empty() if isinstance(x, Tensor) else x
+            for x in traced
+        ]
+        return compile_in_order(module, fakes, None)[0]
 
 
 def _for_inductor(text: str) -> GraphModule:

@@ -44,7 +44,8 @@ class Extraction:
     lowering: Lowering = field(repr=False)  # its indices hold only while nothing `overwrites`
     counts: Mapping[fx.Node, int] = field(default_factory=dict)  # each loop's number of chunks
     overwrites: Mapping[fx.Node, int] = field(default_factory=dict)  # see `rewrites.in_place`
-    bodies: Mapping[fx.Node, tuple["Extraction", Schedule]] = field(default_factory=dict)  # planned
+    # For each loop over micro-batches: its body, that body's plan, and the most rows in a round.
+    bodies: Mapping[fx.Node, tuple["Extraction", Schedule, int]] = field(default_factory=dict)
     small_pool: int = 0  # on CUDA, the bytes of the pages for the small tensors inside any one op
 
     @property
@@ -66,9 +67,13 @@ class Extraction:
         pages = max(self.small_pool, *(work.small_pool for work in loops.values()))
         return replace(self, graph=graph, counts=counts, small_pool=pages)
 
-    def with_body(self, loop: fx.Node, body: "Extraction", schedule: Schedule) -> "Extraction":
+    def with_body(
+        self, loop: fx.Node, body: "Extraction", schedule: Schedule, rows: int
+    ) -> "Extraction":
         """The same, where each round of a loop runs `schedule`, on top of the work it has."""
-        ops, index, rounds = list(self.graph.ops), self.nodes.index(loop), self.counts[loop]
+        ops, index = list(self.graph.ops), self.nodes.index(loop)
+        # A loop with a condition seldom runs, so it needs room but is taken to cost nothing.
+        rounds = 0 if compat.argument(loop, "only_if") else self.counts[loop]
         executed, device = [body.graph.ops[op] for op in schedule], main_device(body.joint)
         ops[index] = replace(
             ops[index],
@@ -78,7 +83,8 @@ class Extraction:
         )
         graph = replace(self.graph, ops=tuple(ops))
         pages = max(self.small_pool, body.small_pool + _small_pool(body.graph, device, schedule))
-        return replace(self, graph=graph, bodies={loop: (body, schedule)}, small_pool=pages)
+        bodies = {**self.bodies, loop: (body, schedule, rows)}
+        return replace(self, graph=graph, bodies=bodies, small_pool=pages)
 
 
 def extract(

@@ -103,6 +103,10 @@ def is_layer(node: Node) -> bool:
     return name in PRODUCTS or "convolution" in name or "attention" in name
 
 
+def has_weights(node: Node) -> bool:
+    return is_layer(node) or op_name(node) == "embedding"
+
+
 def is_zero(item: Any) -> bool:
     """Whether an argument is the number 0, or a tensor of zeros."""
     if not isinstance(item, Node):

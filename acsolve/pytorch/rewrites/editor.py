@@ -1,7 +1,7 @@
 """Edit a joint graph by writing ordinary torch code, which runs on its fake tensors."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -83,6 +83,13 @@ class Editor:
                 result = function(*(list(x) if isinstance(x, list) else x for x in given), **named)
         return map_aggregate(result, recorder.node_for)
 
+    def repeat(self, node: Node, operands: Mapping[Node, Node]) -> Node:
+        """Add to backward a copy of an op that reads other `operands`, and has its own value."""
+        copy = self.graph.node_copy(node, lambda given: operands.get(given, given))
+        copy.meta["partitioner_tag"] = "is_backward"
+        self._evaluate_op(copy)
+        return copy
+
     def decompose_additions(self, table: dict[Any, Callable[..., Any]]) -> None:
         """A compiler that had the joint graph decomposed needs the same of the ops added since."""
         self.decompositions = table
@@ -135,14 +142,17 @@ class Editor:
             raise Unrecordable(f"{node.name} depends on where a result lies in memory")
         if node.op == "output" or storage_id(old) not in map(storage_id, tensors_of(node)):
             return
-        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
-        with self._mode, compat.enable_python_dispatcher(), torch.no_grad():
-            try:
-                _set_value(node, node.target(*args, **kwargs))  # type: ignore[operator]
-            except ValueError as error:  # as a fake `view` refuses strides
-                raise Unrecordable(f"{node.name} depends on a result's order in memory") from error
+        try:
+            self._evaluate_op(node)
+        except ValueError as error:  # as a fake `view` refuses strides
+            raise Unrecordable(f"{node.name} depends on a result's order in memory") from error
         for user in node.users:
             self._refresh_view(user, old, new)
+
+    def _evaluate_op(self, node: Node) -> None:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+        with self._mode, compat.enable_python_dispatcher(), torch.no_grad():
+            _set_value(node, node.target(*args, **kwargs))  # type: ignore[operator]
 
     def _compute_from_inputs(self, reader: Node) -> None:
         """Reading a size off a tensor would look like a need for the whole tensor."""

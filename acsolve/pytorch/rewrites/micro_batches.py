@@ -5,7 +5,6 @@ the gradients move into forward, so that nothing has to be recomputed. What does
 weights, such as a count of valid labels or a dropout mask, is computed first for the whole batch.
 """
 
-import sys
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -19,29 +18,27 @@ from acsolve.pytorch.fx.nodes import (
     count,
     descendants,
     forward_results,
+    has_weights,
     is_layer,
     is_tensor,
-    is_tuple,
-    op_name,
     shape,
+    source_through,
     value,
+    with_arguments,
 )
-from acsolve.pytorch.fx.values import SYMBOLIC
 from acsolve.pytorch.rewrites.advice import describe
 from acsolve.pytorch.rewrites.contract import Rewritten, Setting, Split
 from acsolve.pytorch.rewrites.editor import Editor, Unrecordable
 from acsolve.pytorch.rewrites.loops.draws import separate_draws
-from acsolve.pytorch.rewrites.loops.expansions import expand, simplify
 from acsolve.pytorch.rewrites.loops.linearity import is_linear
 from acsolve.pytorch.rewrites.loops.passes import BACKWARD, hoist_gradients, number_passes
 from acsolve.pytorch.rewrites.loops.placement import place
-from acsolve.pytorch.rewrites.loops.region import Region
+from acsolve.pytorch.rewrites.loops.region import Region, follow
 from acsolve.pytorch.rewrites.loops.rows import MIXES, Blocked, Rows
 from acsolve.pytorch.rewrites.loops.splice import splice
 
 _DECLINED = "The batch is not split"
 _MOST_SEEDS = 3  # dimensions of inputs that are tried as the batch
-_MOST_SWEEPS = 20
 
 
 def accepts(graph: Graph, setting: Setting) -> bool:
@@ -49,7 +46,7 @@ def accepts(graph: Graph, setting: Setting) -> bool:
 
 
 def apply(graph: Graph, setting: Setting) -> Rewritten:
-    if obstacle := _obstacle(graph):
+    if obstacle := _obstacle(graph, setting):
         return Rewritten(declined=(f"{_DECLINED}: {obstacle}",))
     reasons = []
     for seed, rows in islice(_seeds(graph, setting.parameters), _MOST_SEEDS):
@@ -62,17 +59,24 @@ def apply(graph: Graph, setting: Setting) -> Rewritten:
     return Rewritten(declined=(f"{_DECLINED}: {reasons[0]}.",))
 
 
-def _obstacle(graph: Graph) -> str:
+def _obstacle(graph: Graph, setting: Setting) -> str:
     """What rules out every choice of batch."""
-    tangents = [node for node in graph.nodes if roles.is_tangent(node) and node.users]
-    if any(isinstance(node.meta.get("val"), SYMBOLIC) for node in graph.nodes):
-        return "its sizes are dynamic. Pad the inputs to a few sizes, and pass dynamic=False."
-    if len(tangents) != 1 or count(shape(tangents[0])) != 1:
+    if any(map(roles.size_depends_on_data, graph.nodes)):
+        return "one of its sizes depends on data."
+    sizes = [count(shape(tangent)) for tangent in _tangents(graph)]
+    # After a graph break, the other results are sure to get gradients.
+    if sizes.count(1) != 1 or (len(sizes) > 1 and not setting.is_full_graph):
         return (
-            "the graph returns more than one number that has a gradient. Compile a function that "
-            "returns only the loss, with no graph break and no blocks."
+            "the graph does not return a single loss. Compile a function that returns one, with "
+            "no graph break and no blocks."
         )
     return ""
+
+
+def _tangents(graph: Graph) -> list[Node]:
+    """The loss's comes first."""
+    tangents = (node for node in graph.nodes if roles.is_tangent(node) and node.users)
+    return sorted(tangents, key=lambda node: count(shape(node)))
 
 
 def _seeds(graph: Graph, parameters: Collection[str]) -> Iterator[tuple[Node, Rows]]:
@@ -98,79 +102,64 @@ def _first_layer(start: Node, rows: Rows) -> tuple[Node, Rows] | None:
                 result = place(user, known, rows).result
             except Blocked:
                 continue
-            if result and _has_weights(user):
+            if result and has_weights(user):
                 return user, result
             pending += [(user, result)] if result else []
     return None
-
-
-def _has_weights(node: Node) -> bool:
-    return is_layer(node) or op_name(node) == "embedding"
 
 
 def _split(editor: Editor, forward_outputs: int, name: str, rows: Rows) -> Rewritten:
     graph = editor.graph
     seed = next(node for node in graph.nodes if node.name == name)
     separate_draws(editor)
-    for _ in range(_MOST_SWEEPS):
-        region = Region(seed, rows, narrow=sys.maxsize, remade=frozenset(graph.nodes))
-        if (stuck := _spread(editor, region, forward_outputs)) is not None:
-            break
-    else:
-        raise Blocked(seed, "leads to more ops than the search follows")
-    results = forward_results(graph, forward_outputs)
-    hoist_gradients(editor, region, ancestors(results))
-    passes = number_passes(graph.nodes, region, ancestors(results))
-    if any(passes.values()) or region.tangent is None:
-        tangent = next(node for node in graph.nodes if roles.is_tangent(node) and node.users)
-        passes = number_passes(graph.nodes, region, ancestors(results), tangent)
-        raise _coupling(region, passes, stuck)
+    region, stuck = follow(editor, seed, rows)
+    forward = ancestors(forward_results(graph, forward_outputs))
+    trunk = ancestors(filter(is_layer, forward))
+    for blocked in (blocked for blocked in stuck if blocked.node in trunk):
+        raise blocked
+    hoist_gradients(editor, region, forward, _tangents(graph)[1:])
+    forward = ancestors(forward_results(graph, forward_outputs))
+    if any(number_passes(graph.nodes, region, forward).values()) or not region.constants:
+        raise _coupling(
+            region, number_passes(graph.nodes, region, forward, _tangents(graph)), stuck
+        )
     if pinned := next((node for node in region.placed if roles.pin(node)), None):
         raise Blocked(pinned, f"must run exactly once, since {roles.pin(pinned)}")
-    size = count([rows.count(seed)])
-    splice(editor, region, forward_outputs)
+    size, inputs = count([rows.count(seed)]), graph.find_nodes(op="placeholder")
+    region.remade = frozenset(graph.nodes)
+    region.symbols = tuple(n for n in inputs if isinstance(n.meta.get("val"), torch.SymInt))
+    (loop,) = splice(editor, region, forward_outputs).values()
+    if len(region.constants) > 1:
+        _add_other_gradients(editor, region, loop)
     return Rewritten(graph, (Split(f"The batch of {size}", size),))
 
 
-def _spread(editor: Editor, region: Region, forward_outputs: int) -> list[Blocked] | None:
-    """Place each op that follows from a weight and has the rows. Gives those that cannot be.
+def _add_other_gradients(editor: Editor, region: Region, loop: Node) -> None:
+    """Have backward run the loop again for the results besides the loss, if they get gradients.
 
-    None means that some ops were expanded on the way, so that the placements are out of date.
+    Such a result, like the input of a head whose logits are deferred, seldom does.
     """
-    nodes = editor.graph.nodes
-    learned = (
-        n for n in nodes if n.op == "placeholder" and is_tensor(n) and value(n).requires_grad
-    )
-    starts = (*learned, *filter(roles.is_tangent, nodes), *filter(_has_weights, nodes))
-    given = set(nodes) - descendants(starts)
-    forward = ancestors(forward_results(editor.graph, forward_outputs))
-    trunk = ancestors(filter(is_layer, forward))
-    pending, stuck, changed = deque([(region.seed, region.seed, region.rows)]), [], False
-    while pending:
-        node, known, rows = pending.popleft()
-        if node.op != "call_function" or node in given or node in region.placed:
-            continue
-        if node._erased or known._erased:
-            continue
-        try:
-            placement = region.placed[node] = place(node, known, rows)
-        except Blocked as blocked:
-            if expand(editor, node, known, rows, simplify):
-                changed = True
-                pending += [(user, known, rows) for user in known.users]
-            elif known is not node:
-                if node in trunk:
-                    raise
-                stuck.append(blocked)
-            continue
-        if placement.result:
-            users = [(user, node, placement.result) for user in node.users]
-            if is_tuple(node):  # its parts follow from it, whatever else reaches them first
-                pending.extendleft(users)
-            else:
-                pending += users
-        pending += [(operand, operand, wanted) for operand, wanted in placement.operands.items()]
-    return None if changed else stuck
+    graph, (one, *zeros) = editor.graph, region.constants
+    # A gradient is the sum of what it is for the loss's tangent alone, and for the others alone.
+    before = {product: _multiplied(product) for product in region.multiplied}
+    twins = {zero: region.constants[zero] for zero in zeros}
+    twins[one] = editor.record(one, torch.zeros_like, one)
+    needed = descendants(region.constants) & ancestors(before.values())
+    with graph.inserting_before(graph.output_node()):
+        for node in sorted(needed - twins.keys()):
+            twins[node] = editor.repeat(node, twins)
+    again = twins[loop]
+    again.args, again.kwargs = with_arguments(again, only_if=[twins[zero] for zero in zeros])
+    for product, node in before.items():
+        readers = list(product.users)
+        editor.replace(
+            product, editor.record(twins[node], torch.add, product, twins[node]), readers
+        )
+    editor.sort()
+
+
+def _multiplied(product: Node) -> Node:
+    return source_through(product, ("_to_copy",)).all_input_nodes[0]
 
 
 def _coupling(region: Region, passes: dict[Node, int], stuck: list[Blocked]) -> Blocked:

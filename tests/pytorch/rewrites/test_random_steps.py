@@ -113,14 +113,16 @@ def random_model(seed):
 
 def split_variant(seed):
     (model, tokens), steps = random_model(seed), []
+    dynamic = seed % 8 == 3
+    batches = [tokens, *([tokens[1:, 3:]] if dynamic and len(tokens) > 2 else [])]
     print(seed, model.names, tokens.shape)  # shown if it fails
 
     def wrap(twin):
-        steps.append(planned(twin, peak="min", effort=0.05, fullgraph=True))
+        steps.append(planned(twin, peak="min", effort=0.05, fullgraph=True, dynamic=dynamic))
         return steps[0]
 
     torch.compiler.reset()
-    found, wanted = (training_run(model, how, [tokens]) for how in (wrap, lambda same: same))
+    found, wanted = (training_run(model, how, batches) for how in (wrap, lambda same: same))
     torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-9)
     assert "the rewrite failed" not in acsolve.explain(steps[0])
     return report(steps[0]).plans[0].variant

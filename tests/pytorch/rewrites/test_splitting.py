@@ -117,6 +117,70 @@ def test_a_convolutional_network_with_norms_and_pooling_runs_as_micro_batches():
     assert plan.variant.batches == 6
 
 
+def test_global_pooling_of_channels_last_images_runs_as_micro_batches():
+    torch.manual_seed(0)
+    layers = (nn.Conv2d(2, 4, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(4, 3, 1))
+    model = Loss(nn.Sequential(*layers), lambda net, x: net(x).sin().mean()).double()
+    images = torch.randn(6, 16, 16, 2).double().permute(0, 3, 1, 2)
+    assert checked(model, images, 1e-10, peak="min")[1].variant.batches == 6
+
+
+def assert_each_batch_is_split(model, batches, peak, **options):
+    step, weights = planned(model, peak=peak, effort=0.1, **options), list(model.parameters())
+    for batch in batches:
+        found, wanted = (torch.autograd.grad(f(batch), weights) for f in (step, model))
+        torch.testing.assert_close(found, wanted)
+        assert report(step).plans[0].variant.batches > 1
+        assert peak_of(step, model, batch) <= peak
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_batch_that_no_count_divides_is_split_and_so_is_any_other(backend):
+    model, x = mlp(rows=4000)
+    batches = [x[:rows] for rows in (2003, 1024, 1999, 3, 4000)]
+    assert_each_batch_is_split(model, batches, 60_000, backend=backend)
+
+
+def test_micro_batches_serve_changing_lengths_and_batch_sizes():
+    torch.manual_seed(0)
+    layers = (nn.Embedding(32, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 32))
+
+    def loss(net, tokens):
+        return F.cross_entropy(net(tokens)[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+
+    batches = [torch.randint(32, sizes) for sizes in ((23, 50), (17, 41), (2, 50))]
+    model = Loss(nn.Sequential(*layers), loss).double()
+    assert_each_batch_is_split(model, batches, 100_000, dynamic=True, cost="flops")
+
+
+def test_a_result_besides_the_loss_is_split_too_and_gets_its_gradient():
+    """As the input of a head does, whose logits are deferred."""
+    model, x = mlp(rows=64)
+    weights = list(model.parameters())
+
+    def forward(x):
+        hidden = model.net[:3](x)
+        return model.net[3:](hidden).square().sum() / (x > 0).sum(), hidden[:, :2] * 2
+
+    def gradients(function, of_loss, of_hidden):
+        loss, hidden = function(x)
+        total = of_loss * loss + of_hidden * hidden.sin().sum() if of_hidden else of_loss * loss
+        return hidden, torch.autograd.grad(total, weights)
+
+    step = planned(forward, peak="min", effort=0.1)
+    for factors in ((3, 0), (3, 2), (0, 1)):
+        torch.testing.assert_close(gradients(step, *factors), gradients(forward, *factors))
+    assert report(step).plans[0].variant.batches > 1
+    ours, eager = (measure.observe(lambda f=f: gradients(f, 1, 0)) for f in (step, forward))
+    assert ours.flops < 1.5 * eager.flops  # the batch runs once
+
+
+def test_a_micro_batch_that_cannot_be_traced_is_declined(monkeypatch):
+    monkeypatch.setattr("acsolve.pytorch.capture.joint.body_of", lambda *_: {}["a made-up fault"])
+    step, plan = checked(*mlp(), 1e-10, peak="min")
+    assert plan.variant.batches == 1 and "a made-up fault" in acsolve.explain(step)
+
+
 def test_a_micro_batched_loss_can_be_divided_in_place():
     model, x = mlp()
     step = planned(lambda x: model.net(x).square().mean(), peak="min", effort=0.1)

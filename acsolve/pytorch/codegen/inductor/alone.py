@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from acsolve.pytorch import compat as torch_compat
@@ -29,13 +29,16 @@ def compile_alone(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Callab
 
 
 def compile_in_order(
-    module: fx.GraphModule, inputs: list[Tensor], limit: int
+    module: fx.GraphModule, inputs: list[Any], limit: int | None
 ) -> tuple[Callable[..., Any], Half]:
     """The same for a planned body, on fake `inputs`, with only the fusions that fit `limit` bytes.
 
     It is already decomposed. Tracing it again would put off its additions to its inputs to the end.
     """
     placeholders = module.graph.find_nodes(op="placeholder")
+    for place, node in enumerate(placeholders):
+        node.target = f"arg{place}"  # by this name Inductor knows that it cannot free an input
+    module.recompile()
     FakeTensorProp(module, compat.detect_fake_mode(inputs)).propagate_dont_convert_inputs(*inputs)
     settings = steering.settings({}, on_cuda=False)
     with compat.configured(settings), steering.fusing_within(limit):

@@ -89,9 +89,9 @@ def _scratch(kernels: list[Kernel]) -> dict[Kernel, int]:
     return probe.scratch(kernels) | loops
 
 
-def _body_memory(program: str, inputs: list[Any]) -> tuple[int, int] | None:
+def _body_memory(program: str, inputs: list[Any], dynamic: bool) -> tuple[int, int] | None:
     """The most bytes that a loop's compiled body takes, and those that it returns."""
-    if (body := generated(program, inputs)) is None:
+    if (body := generated(program, inputs, dynamic)) is None:
         return None
     meter = Meter({})
     with torch_compat.FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():

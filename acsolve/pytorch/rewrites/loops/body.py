@@ -48,6 +48,8 @@ class BodyBuilder:
         self._graph = Graph()
         self._values: dict[tuple[Node, Rows | None], Any] = {}
         self._length = self._call(aten.sym_size.int)  # gets its operand once there is one
+        for symbol in region.symbols:
+            self._input(self.sizes, symbol)
         for node in nodes:
             placement = region.placed[node]
             self._values[node, placement.result] = self._compute(node, placement)
@@ -58,7 +60,7 @@ class BodyBuilder:
         for placeholder in inputs:
             self._length.prepend(placeholder)
         self._length.args = (next(iter(self.split.values())), 0)
-        tangent = self.whole.get(self._region.tangent) if self._region.tangent else None
+        tangent = next((self.whole.get(one) for one in self._region.constants), None)
         place = None if tangent is None else inputs.index(tangent)
         return LoopProgram(self._graph, tuple(map(self._result, exits)), place)
 
@@ -131,11 +133,13 @@ class BodyBuilder:
         region = self._region
         if node in region.placed or not is_tensor(node) or node.op != "call_function":
             return None
+        if region.remade and node in region.constants:  # a planned body takes them as tangents
+            return None
         if rows is None:
             own = region.remade and (node in region.scaled or op_name(node) == "full")
-            constant = _is_constant(node) and not (region.remade and node is region.tangent)
             passable = all(map(_can_pass, node.all_input_nodes))
-            return self._copy(node, self._operand) if constant or (own and passable) else None
+            inlined = _is_constant(node) or (own and passable)
+            return self._copy(node, self._operand) if inlined else None
         cheap = (op_name(node) in RESHAPES or is_pointwise(node)) and rows.width(node) <= 1
         # A mask of bytes takes less than the random numbers that it is made of.
         drawn = any(map(is_random, node.all_input_nodes))
@@ -183,17 +187,17 @@ class BodyBuilder:
     def _mask(self, cuts: tuple[Cut, ...], node: Node, rows: Rows) -> Node:
         """True for the rows that `cuts` keep, ready to broadcast against a chunk of `node`."""
         kept = self._input(self.split, self._boundary.kept(cuts))
-        if rows.repeat > 1:
-            kept = self._call(aten.expand.default, self._reshape(kept, [-1, 1]), [-1, rows.repeat])
+        if rows.repeats:
+            column = self._reshape(kept, [-1, 1])
+            kept = self._call(aten.expand.default, column, [-1, self._size(rows.repeat)])
         last = rows.dims[-1]
         return self._reshape(kept, [-1 if dim == last else 1 for dim in range(len(shape(node)))])
 
     def _shape(self, node: Node, rows: Rows) -> list[Node | int]:
         sizes = [1 if dim in rows.dims else self._size(s) for dim, s in enumerate(shape(node))]
-        repeated = rows.repeat > 1
-        sizes[rows.dims[-1]] = (
-            self._call(operator.mul, self._length, rows.repeat) if repeated else self._length
-        )
+        sizes[rows.dims[-1]] = self._length
+        if rows.repeats:
+            sizes[rows.dims[-1]] = self._call(operator.mul, self._length, self._size(rows.repeat))
         return sizes
 
     def _size(self, size: Size) -> Node | int:

@@ -25,7 +25,7 @@ class LoopBoundary:
         strides = [value(node).stride(dim) for dim in rows.dims]
         neighbours = zip(strides, strides[1:], rows.sizes(node)[1:], strict=False)
         merge = all(same(slow, fast * size) for slow, fast, size in neighbours)
-        return (merge and not rows.cuts) or rows.repeat > 1
+        return (merge and not rows.cuts) or rows.repeats
 
     def by_row(self, node: Node, rows: Rows) -> Node:
         """`node` as [row, ...]. A row that it lacks is a copy of another, and so valid input."""

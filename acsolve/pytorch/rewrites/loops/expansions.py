@@ -19,6 +19,7 @@ from acsolve.pytorch.fx.nodes import (
     arguments,
     descendants,
     formula,
+    hint,
     is_fixed,
     is_random,
     is_tensor,
@@ -32,7 +33,7 @@ from acsolve.pytorch.fx.nodes import (
 from acsolve.pytorch.rewrites.compat import decomposition_table
 from acsolve.pytorch.rewrites.editor import Editor, Unrecordable
 from acsolve.pytorch.rewrites.loops.boundary import ordered_like
-from acsolve.pytorch.rewrites.loops.rows import Rows
+from acsolve.pytorch.rewrites.loops.rows import Rows, inverse
 from acsolve.pytorch.rewrites.loops.rules import (
     POINTWISE_LOSSES,
     axes_of,
@@ -161,28 +162,38 @@ def _whole_slice(editor: Editor, node: Node, known: Node, rows: Rows) -> Any:
 
 @expansion("as_strided", "as_strided_scatter")
 def _plain_strides(editor: Editor, node: Node, known: Node, rows: Rows) -> Any:
-    """With dynamic shapes, PyTorch traces diagonals and some reshapes this way."""
+    """PyTorch traces some reshapes this way, as after global pooling, and dynamic diagonals."""
     named = arguments(node)
     sizes, strides = map_arg((named["size"], named["stride"]), lambda size: size.meta["val"])
     base = value(named["self"])
-    if named["storage_offset"] or formula(base.storage_offset()) != 0:
-        return None
-    if not _is_packed(base.shape, base.stride()):
+    whole, part = (
+        (base.shape, _packed_order(base.shape, base.stride())),
+        (sizes, _packed_order(sizes, strides)),
+    )
+    if named["storage_offset"] or formula(base.storage_offset()) != 0 or whole[1] is None:
         return None
     if (base.dim(), len(sizes)) == (2, 1) and all(same(n, sizes[0]) for n in base.shape):
         diagonal = aten.diagonal_scatter if "src" in named else aten.diagonal
-        return (
-            editor.record(node, diagonal, *tensor_inputs(node))
-            if same(strides[0], sizes[0] + 1)
-            else None
-        )
-    if not (_is_packed(sizes, strides) and same(math.prod(sizes), math.prod(base.shape))):
+        is_diagonal = same(strides[0], sizes[0] + 1)
+        return editor.record(node, diagonal, *tensor_inputs(node)) if is_diagonal else None
+    if part[1] is None or not same(math.prod(sizes), math.prod(base.shape)):
         return None
-    return editor.record(node, Tensor.reshape, named.get("src", named["self"]), shape(node))
+    (_, old), (wanted, new) = (part, whole) if "src" in named else (whole, part)
+
+    def reshape(source: Tensor) -> Tensor:
+        return source.permute(old).reshape([wanted[dim] for dim in new]).permute(inverse(new))
+
+    return editor.record(node, reshape, named.get("src", named["self"]))
 
 
-def _is_packed(sizes: Sequence[Size], strides: Sequence[Size]) -> bool:
-    return all(same(stride, math.prod(sizes[dim + 1 :])) for dim, stride in enumerate(strides))
+def _packed_order(sizes: Sequence[Size], strides: Sequence[Size]) -> Any:
+    """The dimensions from slowest to fastest, or None if they leave gaps or overlap."""
+    order, step = sorted(range(len(sizes)), key=lambda dim: -hint(strides[dim])), 1
+    for dim in reversed(order):
+        if not (same(sizes[dim], 1) or same(strides[dim], step)):
+            return None
+        step *= sizes[dim]
+    return order
 
 
 @expansion("select")

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from acsolve.pytorch.fx.nodes import with_arguments
+from acsolve.pytorch.fx.nodes import Size, arguments, hint, shape, with_arguments
 from acsolve.pytorch.rewrites.loops.program import read
 
 # Where no kernel adds a 16-bit product to a float32 total, that is done in this many blocks, to
 # keep the temporaries small.
 PRODUCT_BLOCKS = 16
 
+# With `only_if`, the loop runs only if one of those tensors is not all zeros, and else gives zeros.
 LIBRARY = torch.library.Library("acsolve", "FRAGMENT")
 LIBRARY.define(
     "chunk_loop(Tensor[] split, Tensor[] whole, SymInt[] sizes, SymInt[] shapes, str program, "
-    "int chunks, bool fused, bool dynamic) -> Tensor[]",
+    "int chunks, bool fused, bool dynamic, Tensor[] only_if) -> Tensor[]",
     tags=(torch.Tag.flexible_layout,),
 )
 chunk_loop = torch.ops.acsolve.chunk_loop.default
@@ -25,6 +26,15 @@ chunk_loop = torch.ops.acsolve.chunk_loop.default
 
 def loops_in(graph: Graph) -> list[Node]:
     return list(graph.find_nodes(op="call_function", target=chunk_loop))
+
+
+def rows_of(loop: Node) -> Size:
+    return shape(arguments(loop)["split"][0])[0]
+
+
+def rows_in_chunk(loop: Node, chunks: int) -> int:
+    """In the longest of that many chunks, at the traced sizes."""
+    return -(-hint(rows_of(loop)) // chunks)
 
 
 def set_count(loop: Node, chunks: int) -> None:

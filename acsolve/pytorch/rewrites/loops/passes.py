@@ -5,7 +5,7 @@ the large values again. A scalar loss avoids that: its gradients are proportiona
 forward computes them as if that number were 1, and backward multiplies.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -29,9 +29,9 @@ BACKWARD = 1_000_000  # the number of backward's first pass
 
 
 def number_passes(
-    nodes: Iterable[Node], region: Region, forward: set[Node], constant: Node | None = None
+    nodes: Iterable[Node], region: Region, forward: set[Node], constants: Collection[Node] = ()
 ) -> dict[Node, int]:
-    """The first pass in which each op of the region can run, were `constant` known at once."""
+    """The first pass in which each op of the region can run, were `constants` known at once."""
     passes: dict[Node, int] = {}
     ready: dict[Node, int] = {}  # the first pass that can read a node's whole value
     for node in nodes:
@@ -42,32 +42,39 @@ def number_passes(
             )
             passes[node] = max(waits, default=0)
             ready[node] = passes[node] + 1
-        elif node is constant or node.op == "placeholder":
-            ready[node] = BACKWARD * (is_backward_input(node) and node is not constant)
+        elif node in constants or node.op == "placeholder":
+            ready[node] = BACKWARD * (is_backward_input(node) and node not in constants)
         else:
             late = node not in forward and is_fixed(node)
             ready[node] = max([BACKWARD * late, *map(ready.__getitem__, node.all_input_nodes)])
     return passes
 
 
-def hoist_gradients(editor: Editor, region: Region, forward: set[Node]) -> None:
-    """Make the region's gradients independent of the tangent, if they then fit into forward."""
+def hoist_gradients(
+    editor: Editor, region: Region, forward: set[Node], others: Collection[Node] = ()
+) -> None:
+    """Make the region's gradients independent of the tangent, if they then fit into forward.
+
+    They are then those that it has if the `others` among the tangents are zero.
+    """
     needed = ancestors(region.placed)
     nodes = [node for node in editor.graph.nodes if node in needed]
-    tangents = descendants(filter(is_tangent, nodes))
+    others = [node for node in others if node in needed]
+    tangents = descendants(node for node in nodes if is_tangent(node) and node not in others)
     # The tangent itself comes first. A later factor, such as tangent / count, may be infinite.
     for factor in (node for node in nodes if node in tangents and _is_number(node)):
         if factor in region.placed:
             continue
-        passes = number_passes(nodes, region, forward, factor)
+        passes = number_passes(nodes, region, forward, sources := [factor, *others])
         last = max((number for node, number in passes.items() if node in forward), default=0)
         if max(passes.values()) > last:
             continue
-        scaled = descendants([factor]) & needed
-        between = [node for node in nodes if node in scaled and node is not factor]
+        scaled = descendants(sources) & needed
+        between = [node for node in nodes if node in scaled and node not in sources]
         # float16 gradients underflow without the loss scale, which arrives in the tangent.
         if all(is_linear(node, scaled) and value(node).dtype != torch.float16 for node in between):
-            region.tangent, region.scaled = _factor_out(editor, factor, between), frozenset(between)
+            if between:
+                _factor_out(editor, region, sources, between)
             return
 
 
@@ -77,16 +84,18 @@ def _is_number(node: Node) -> bool:
     return value(node).is_floating_point() and all(same(size, 1) for size in shape(node))
 
 
-def _factor_out(editor: Editor, factor: Node, between: list[Node]) -> Node | None:
-    if not between:
-        return None
-    like, inside = value(factor), set(between)
-    one = editor.record(between[0], torch.ones, like.shape, dtype=like.dtype, device=like.device)
+def _factor_out(editor: Editor, region: Region, sources: list[Node], between: list[Node]) -> None:
+    region.scaled = frozenset(between)
     for node in between:
-        if readers := [user for user in node.users if user not in inside]:
-            editor.replace(node, editor.record(node, _scale, node, factor), readers)
-    editor.replace(factor, one, [user for user in factor.users if user in inside])
-    return one  # type: ignore[no-any-return]
+        if readers := [user for user in node.users if user not in region.scaled]:
+            region.multiplied.append(editor.record(node, _scale, node, sources[0]))
+            editor.replace(node, region.multiplied[-1], readers)
+    for source in sources:
+        like, fill = value(source), torch.ones if source is sources[0] else torch.zeros
+        constant = editor.record(between[0], fill, like.shape, dtype=like.dtype, device=like.device)
+        editor.replace(source, constant, [user for user in source.users if user in region.scaled])
+        region.constants[constant] = source
+        region.rename({source: constant})
 
 
 def _scale(gradient: Tensor, factor: Tensor) -> Tensor:

@@ -100,12 +100,13 @@ def _reshaped(rows: Rows, old: Sequence[Size], new: Sequence[Size]) -> Rows | No
         if held[-1] == rows.dims[-1]:
             # The fastest rows may share a dimension with columns: take the fewest that hold them.
             totals = list(accumulate((new[dim] for dim in after), mul))
-            fastest, split_row = divmod(hint(entries), rows.repeat)
-            if split_row:
+            fastest = entries // rows.repeat
+            if not same(fastest * rows.repeat, entries):
                 return None
-            last = next(i for i, total in enumerate(totals) if hint(total) % fastest == 0)
-            repeat, after = hint(totals[last]) // fastest, after[: last + 1]
-            if not same(totals[last] * rows.repeat, entries * repeat):
+            last = next(i for i, total in enumerate(totals) if hint(total) % hint(fastest) == 0)
+            repeat, after = totals[last] // fastest, after[: last + 1]
+            repeat = hint(repeat) if same(repeat, hint(repeat)) else repeat
+            if not same(repeat * fastest, totals[last]):
                 return None
         elif not same(entries, math.prod(new[dim] for dim in after)):
             return None
@@ -137,7 +138,7 @@ def _place_cut(node: Node, known: Node, rows: Rows) -> Placement | None:
         if same(length, 1) and same(rows.cuts[-1].length, 1):
             dims.insert(rows.cuts[-1].position, dim)
         outer = replace(rows, dims=tuple(dims), cuts=rows.cuts[:-1])
-    if dim not in outer.dims or same(size, length) or rows.repeat != 1:
+    if dim not in outer.dims or same(size, length) or rows.repeats:
         return None
 
     position, sizes = outer.dims.index(dim), outer.sizes(whole)

@@ -12,21 +12,21 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from acsolve.pytorch import compat as torch_compat
-from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.extraction.compat import has_lowering
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.fx.nodes import (
+    Size,
     ancestors,
     arguments,
     descendants,
+    same,
     value,
     with_arguments,
 )
-from acsolve.pytorch.fx.values import Layout
 from acsolve.pytorch.rewrites import compat
 from acsolve.pytorch.rewrites.editor import ADDED, Editor
-from acsolve.pytorch.rewrites.loops.pricing import chunk_inputs, loop_call
-from acsolve.pytorch.rewrites.loops.program import read, write
+from acsolve.pytorch.rewrites.loops.loop import rows_of
+from acsolve.pytorch.rewrites.loops.program import LoopProgram, read, write
 from acsolve.pytorch.rewrites.loops.rows import Combine
 
 aten = torch.ops.aten
@@ -34,31 +34,42 @@ aten = torch.ops.aten
 _ADDING = {aten.mm.default: aten.addmm_.default, aten.bmm.default: aten.baddbmm_.default}
 _EXTREMES = {"max": aten.maximum.default, "min": aten.minimum.default}
 
-
-class Total(NamedTuple):
-    """One of a loop's results, or a chunk's rows of it."""
-
-    combine: Combine
-    layout: Layout
+Total = tuple[Combine, Tensor]  # one of a loop's results, or a chunk's rows of it
 
 
 class Body(NamedTuple):
-    """A body at one size of chunk. Its outputs are its shares of the `totals`."""
+    """A body for chunks of up to some number of rows. Its outputs are shares of the `totals`."""
 
     module: GraphModule
     forward_outputs: int
     totals: tuple[Total, ...]
+    symbols: dict[str, str]  # from the names of the loop's dynamic sizes to the body's own
 
 
-def body_of(loop: Node, chunks: int) -> Body:
-    """The body of a loop whose sizes are static, for a count that divides its rows."""
-    named, call = arguments(loop), loop_call(loop, chunks, Pricing())
-    program, (layouts,) = read(named["program"]), chunk_inputs(call)
+def body_of(loop: Node, most_rows: int) -> Body:
+    """The body of a loop. Its number of rows is dynamic, unless every chunk has `most_rows`."""
+    named, mode = arguments(loop), compat.own_fake_mode()
+    program, rows = read(named["program"]), rows_of(loop)
+    symbols: dict[Any, Size] = {}
+    even = most_rows == 1 or (isinstance(rows, int) and rows % most_rows == 0)
+    length = most_rows if even else compat.new_size(mode, "rows", most_rows)
+
+    def own(item: Any, in_chunks: bool = False) -> Any:
+        """The same size, or a tensor of the same layout, with the body's own symbols."""
+        if not isinstance(item, Tensor):
+            return compat.translated(item, mode, symbols)
+        sizes = [length, *map(own, item.shape[1:])] if in_chunks else list(map(own, item.shape))
+        strides = list(map(own, item.stride()))
+        return torch.empty_strided(sizes, strides, dtype=item.dtype, device=item.device)
+
     tracer = _Tracer()
-    mode = value(loop).fake_mode  # type: ignore[attr-defined]
     with mode, compat.enable_python_dispatcher(), compat.no_autocast(), torch.no_grad():
-        shares = program.by_result(tracer.trace(program.body, layouts, program.tangent))
+        given = (*named["split"], *named["whole"], *named["sizes"])
+        inputs = [own(n.meta["val"], place < len(named["split"])) for place, n in enumerate(given)]
+        shares = program.by_result(tracer.trace(program, [*inputs, length]))
         outputs = [share[0] if len(share) == 1 else tracer.product(*share) for share in shares]
+        pairs = zip(program.results, loop.meta["val"], strict=True)
+        totals = tuple((r.combine, own(total, r.combine == "rows")) for r, total in pairs)
     graph = tracer.graph
     graph.output(tuple(outputs))
     late = descendants(filter(roles.is_tangent, graph.nodes))
@@ -69,13 +80,8 @@ def body_of(loop: Node, chunks: int) -> Body:
     editor = Editor(graph)
     if named["fused"]:
         editor.decompose_additions(compat.inductor_decompositions())
-    totals = (
-        Total(result.combine, total._replace(shape=(layouts[0].shape[0], *total.shape[1:])))
-        if result.combine == "rows"
-        else Total(result.combine, total)
-        for result, total in zip(program.results, call.outputs, strict=True)
-    )
-    return Body(GraphModule({}, editor.graph), len(results), tuple(totals))
+    names = {str(outer): str(inner) for outer, inner in symbols.items()}
+    return Body(GraphModule({}, editor.graph), len(results), totals, names)
 
 
 def adding_to(body: GraphModule, forward_outputs: int, totals: Sequence[Total]) -> GraphModule:
@@ -84,10 +90,10 @@ def adding_to(body: GraphModule, forward_outputs: int, totals: Sequence[Total]) 
     output, last = graph.output_node(), graph.find_nodes(op="placeholder")[-1]
     shares = torch_compat.tree_leaves(output.args)
     output.args, tracer = ((),), _Tracer(graph)
-    with value(last).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
-        for place, (share, (combine, layout)) in enumerate(zip(shares, totals, strict=True)):
+    with totals[0][1].fake_mode, torch.no_grad():  # type: ignore[attr-defined]
+        for place, (share, (combine, total)) in enumerate(zip(shares, totals, strict=True)):
             with graph.inserting_after(last):
-                last = tracer.input(f"arg_total_{place}", layout)
+                last = tracer.input(f"arg_total_{place}", total)
             anchor = share.next
             while anchor.op == "placeholder":
                 anchor = anchor.next
@@ -97,12 +103,13 @@ def adding_to(body: GraphModule, forward_outputs: int, totals: Sequence[Total]) 
     return GraphModule({}, graph)
 
 
-def set_body(loop: Node, body: Graph, peak: int) -> None:
-    """Give a copy of a loop the body that a plan made, which takes `peak` bytes."""
-    for place, node in enumerate(body.find_nodes(op="placeholder")):
-        node.target = f"arg{place}"  # by this name Inductor knows that it cannot free an input
-    program = replace(read(arguments(loop)["program"]), body=body, planned_peak=peak)
-    loop.args, loop.kwargs = with_arguments(loop, program=write(program))
+def set_body(loop: Node, body: Graph, peak: int, rows: int) -> None:
+    """Give a copy of a loop the body that a plan made, which takes `peak` bytes for `rows`."""
+    for view in body.find_nodes(op="call_function", target=aten.view.default):
+        view.target = aten.reshape.default  # Inductor may give the loop's inputs other strides
+    program = read(arguments(loop)["program"])
+    planned = replace(program, body=body, planned_peak=peak, planned_rows=rows)
+    loop.args, loop.kwargs = with_arguments(loop, program=write(planned))
 
 
 class _Tracer:
@@ -111,17 +118,18 @@ class _Tracer:
     def __init__(self, graph: Graph | None = None) -> None:
         self.graph, self.side = graph or Graph(), ""
 
-    def trace(self, body: Graph, inputs: Sequence[Layout], tangent: int | None) -> list[Node]:
-        """Copy a body, with its sizes as numbers."""
+    def trace(self, program: LoopProgram, inputs: Sequence[Any]) -> list[Node]:
+        """Copy a body, whose last input is its number of rows. Static sizes become numbers."""
+        names = (f"arg{n}" if n != program.tangent else "tangents_1" for n in range(len(inputs)))
+        made = list(map(self.input, names, inputs))
+        *given, length = (x if isinstance(x, int) else n for x, n in zip(inputs, made, strict=True))
         copies: dict[Node, Any] = {}
-        for place, node in enumerate(body.find_nodes(op="placeholder")):
-            name = "tangents_1" if place == tangent else f"arg{place}"
-            copies[node] = self.input(name, inputs[place])
-        for node in (node for node in body.nodes if node.op == "call_function"):
+        copies.update(zip(program.body.find_nodes(op="placeholder"), given, strict=True))
+        for node in (node for node in program.body.nodes if node.op == "call_function"):
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             if node.target is aten.sym_size.int:
-                copies[node] = value(args[0]).shape[args[1]]
-            elif node.target is operator.mul:
+                copies[node] = length
+            elif node.target is operator.mul and all(isinstance(x, int) for x in args):
                 copies[node] = args[0] * args[1]
             elif node.target is aten.reshape.default:
                 copies[node] = self._reshape(*args)
@@ -129,11 +137,11 @@ class _Tracer:
                 copies[node] = self._contiguous(*args)
             else:
                 copies[node] = self._call(node.target, *args, **kwargs)
-        return [copies[node] for node in torch_compat.tree_leaves(body.output_node().args)]
+        return [copies[n] for n in torch_compat.tree_leaves(program.body.output_node().args)]
 
-    def input(self, name: str, layout: Layout) -> Node:
+    def input(self, name: str, example: Any) -> Node:
         node = self.graph.placeholder(name)
-        node.meta["val"] = layout.empty()
+        node.meta["val"] = example
         return node
 
     def product(self, left: Node, right: Node) -> Node:
@@ -162,14 +170,14 @@ class _Tracer:
         last: Node = self.graph.find_nodes(op="placeholder")[-1]
         return last
 
-    def _reshape(self, source: Node, sizes: list[int]) -> Node:
+    def _reshape(self, source: Node, sizes: list[Any]) -> Node:
         """As few views as will do, and a copy if the strides leave no choice."""
         while source.target is aten.view.default:
             source = roles.source(source)
-        tensor: Tensor = value(source)
-        if list(tensor.shape) == list(sizes):
+        tensor, wanted = value(source), list(map_arg(sizes, lambda size: size.meta["val"]))
+        if tensor.dim() == len(sizes) and all(map(same, tensor.shape, wanted)):
             return source
-        if torch_compat.storage_id(tensor.reshape(sizes)) != torch_compat.storage_id(tensor):
+        if torch_compat.storage_id(tensor.reshape(wanted)) != torch_compat.storage_id(tensor):
             source = self._contiguous(source)
         return self._call(aten.view.default, source, sizes)
 

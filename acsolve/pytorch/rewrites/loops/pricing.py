@@ -17,7 +17,7 @@ from acsolve.pytorch.costs.kernel import Kernel
 from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.extraction.extract import work_of
 from acsolve.pytorch.fx import roles
-from acsolve.pytorch.fx.nodes import value
+from acsolve.pytorch.fx.nodes import value, with_arguments
 from acsolve.pytorch.fx.values import Layout
 from acsolve.pytorch.rewrites.compat import no_autocast
 from acsolve.pytorch.rewrites.loops.loop import (
@@ -44,20 +44,20 @@ def loop_calls(graph: Graph, chunks: int, pricing: Pricing) -> dict[Node, Kernel
 
 def loop_call(loop: Node, chunks: int, pricing: Pricing) -> Kernel:
     """A loop as it is called with that many chunks. It is equal for repeated layers."""
-    *given, _, fused, dynamic = loop.args
-    arguments = (*given, chunks, fused, dynamic)
-    return Kernel.of(chunk_loop, arguments, {}, loop.meta["val"], pricing.sizing)
+    return Kernel.of(
+        chunk_loop, *with_arguments(loop, chunks=chunks), loop.meta["val"], pricing.sizing
+    )
 
 
 def scratch_as_compiled(call: Kernel, count: Callable[..., tuple[int, int] | None]) -> int:
-    """A loop's scratch. `count(program, inputs)` gives the peak of the code that is generated for
-    its body and the bytes that it returns, or None if the body runs unfused.
+    """A loop's scratch. `count` gives the peak of the code that is generated for its body and the
+    bytes that it returns, or None if the body runs unfused.
     """
-    *_, program, _, _, dynamic = call.args
+    *_, program, _, _, dynamic, _ = call.args
     pricing, most = Pricing.of("flops", {}, probing=True), 0
     # With dynamic shapes, code for the longest chunk stands for the code that serves all lengths.
     for inputs in chunk_inputs(call)[: 1 if dynamic else 2]:
-        if (counted := count(program, inputs)) and read(program).planned:
+        if (counted := count(program, inputs, dynamic)) and read(program).planned:
             return counted[0]
         body = _traced(program, inputs)
         if counted:
@@ -72,12 +72,13 @@ def scratch_as_compiled(call: Kernel, count: Callable[..., tuple[int, int] | Non
 @register_flop_formula(torch.ops.acsolve.chunk_loop, get_raw=True)
 def _count_flops(*args: Any, out_val: list[Tensor]) -> int:
     """For PyTorch's FLOP counter, which cannot see into the op."""
-    return loop_work(Kernel.of(chunk_loop, args, {}, out_val), Pricing()).flops
+    skipped = args[-1] and not any(tensor.any() for tensor in args[-1])
+    return 0 if skipped else loop_work(Kernel.of(chunk_loop, args, {}, out_val), Pricing()).flops
 
 
 def loop_work(call: Kernel, pricing: Pricing) -> Work:
     """The work of all of a loop's chunks. On Inductor, it predicts how the body is fused."""
-    split, *_, program, chunks, fused, _ = call.args
+    split, _, _, _, program, chunks, fused, *_ = call.args
     rows, inputs = split[0].shape[0], chunk_inputs(call)[0]
     chunks, body = min(chunks, rows), _traced(program, inputs)
     work, returned = work_of(body, pricing, fused)
@@ -98,16 +99,20 @@ def chunk_inputs(call: Kernel) -> list[list[Any]]:
             return layout._replace(shape=(length, *layout.shape[1:]))
 
         totals = (piece(total) if result.combine == "rows" else total for total, result in results)
-        return [*map(piece, split), *whole, *sizes, *(totals if read(program).planned else ())]
+        return [
+            *map(piece, split),
+            *whole,
+            *sizes,
+            *((length, *totals) if read(program).planned else ()),
+        ]
 
     return list(map(inputs, lengths))
 
 
 def _folds(call: Kernel, body: GraphModule) -> list[Work]:
-    *_, program, _, _, _ = call.args
-    if read(program).planned:
+    if (program := read(call.args[4])).planned:
         return []
-    shares = read(program).by_result(Layout.of(value(node)) for node in roles.outputs(body))
+    shares = program.by_result(Layout.of(value(node)) for node in roles.outputs(body))
     return [_fold(total, *share) for total, share in zip(call.outputs, shares, strict=True)]
 
 

@@ -20,7 +20,7 @@ from acsolve.pytorch.compat import OpOverload
 from acsolve.pytorch.rewrites.editor import Unrecordable
 from acsolve.pytorch.rewrites.loops.rows import Combine
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,14 @@ class LoopResult:
 class LoopProgram:
     """`body(*split, *whole, *sizes)` gives the shares of all `results`, in a flat tuple.
 
-    A body that was planned also takes the results, after the sizes, and adds to them as it goes.
+    A body that was planned also takes its number of rows and then the results, to which it adds.
     """
 
     body: Graph
     results: tuple[LoopResult, ...]
     tangent: int | None = None  # the input that is 1, in a body that computes gradients from it
     planned_peak: int | None = None  # in bytes, if the body's order is a plan's
+    planned_rows: int = 0  # the most in a chunk, for that plan
 
     @property
     def planned(self) -> bool:
@@ -82,13 +83,14 @@ def write(program: LoopProgram) -> str:
             return {"device": str(item)}
         if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
             return {"torch": str(item).removeprefix("torch.")}
-        if item in (operator.getitem, operator.mul):
-            return {"operator": item.__name__}
+        for module in (operator, torch):  # arithmetic on sizes, and `getitem`
+            if getattr(module, name := getattr(item, "__name__", ""), None) is item:
+                return {module.__name__: name}
         raise Unrecordable(f"a loop's body cannot hold {item!r}")
 
     nodes = [(n.op, n.target, n.args, list(n.kwargs.items())) for n in program.body.nodes]
     results = [list(asdict(result).values()) for result in program.results]
-    fields = [VERSION, nodes, results, program.tangent, program.planned_peak]
+    fields = [VERSION, nodes, results, program.tangent, program.planned_peak, program.planned_rows]
     return json.dumps(fields, default=encode, separators=(",", ":"))
 
 

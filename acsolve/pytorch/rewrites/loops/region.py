@@ -1,8 +1,9 @@
 """Grow a region from its seed: every large value that it touches, and the ops on them."""
 
+import sys
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
@@ -10,9 +11,11 @@ from acsolve.pytorch.fx.nodes import (
     PRODUCTS,
     TRANSPOSES,
     descendants,
+    has_weights,
     hint,
     is_layer,
     is_random,
+    is_tensor,
     is_tuple,
     op_name,
     same,
@@ -20,14 +23,15 @@ from acsolve.pytorch.fx.nodes import (
     source_through,
     value,
 )
-from acsolve.pytorch.fx.roles import reachable, side
+from acsolve.pytorch.fx.roles import is_tangent, reachable, side
 from acsolve.pytorch.rewrites.editor import Editor
-from acsolve.pytorch.rewrites.loops.expansions import Expansion, expand
+from acsolve.pytorch.rewrites.loops.expansions import Expansion, expand, simplify
 from acsolve.pytorch.rewrites.loops.placement import place
 from acsolve.pytorch.rewrites.loops.rows import Blocked, Mixes, Placement, Rows
 from acsolve.pytorch.rewrites.loops.rules import is_pointwise
 
 _MOST_EXPANSIONS = 500
+_MOST_SWEEPS = 20
 
 
 @dataclass
@@ -39,9 +43,18 @@ class Region:
     narrow: int  # a value with no more elements than this in a row may exist whole
     placed: dict[Node, Placement] = field(default_factory=dict)
     remade: frozenset[Node] = frozenset()  # inputs such as masks, of which a chunk makes its part
-    # If forward computes the gradients, the number 1 that stands for the tangent, and what follows.
-    tangent: Node | None = None
+    # If forward computes the gradients: the constants that stand for tangents, of which the first
+    # is 1 and any other is 0; the results that backward multiplies; and all that follows.
+    constants: dict[Node, Node] = field(default_factory=dict)
+    multiplied: list[Node] = field(default_factory=list)
     scaled: frozenset[Node] = frozenset()
+    symbols: tuple[Node, ...] = ()  # dynamic sizes that the body is given even if it reads none
+
+    def rename(self, new: Mapping[Node, Node]) -> None:
+        """Follow a replacement of operands that lie outside the region."""
+        for node, placement in self.placed.items():
+            operands = {new.get(old, old): rows for old, rows in placement.operands.items()}
+            self.placed[node] = replace(placement, operands=operands)
 
     def is_wide(self, node: Node, rows: Rows | None) -> bool:
         return rows is not None and rows.width(node) > self.narrow
@@ -70,6 +83,50 @@ def grow(
             _connect(editor, region, connect)
             return region
     raise Blocked(seed, "leads to more ops than the search follows")
+
+
+def follow(editor: Editor, seed: Node, rows: Rows) -> tuple[Region, list[Blocked]]:
+    """The region of every op that has the seed's rows and depends on a weight, and what blocks it.
+
+    The other ops, such as those that make labels and masks, are `remade` for each chunk.
+    """
+    for _ in range(_MOST_SWEEPS):
+        nodes = editor.graph.nodes
+        inputs = (n for n in nodes if n.op == "placeholder" and is_tensor(n))
+        learned = (n for n in inputs if value(n).requires_grad or is_tangent(n))
+        given = frozenset(nodes) - descendants((*learned, *filter(has_weights, nodes)))
+        region = Region(seed, rows, narrow=sys.maxsize, remade=given)
+        if (stuck := _spread(editor, region)) is not None:
+            return region, stuck
+    raise Blocked(seed, "leads to more ops than the search follows")
+
+
+def _spread(editor: Editor, region: Region) -> list[Blocked] | None:
+    """None means that some ops were expanded on the way, so that the placements are out of date."""
+    pending, stuck, changed = deque([(region.seed, region.seed, region.rows)]), [], False
+    while pending:
+        node, known, rows = pending.popleft()
+        if node.op != "call_function" or node in region.remade or node in region.placed:
+            continue
+        if node._erased or known._erased:
+            continue
+        try:
+            placement = region.placed[node] = place(node, known, rows)
+        except Blocked as blocked:
+            if expand(editor, node, known, rows, simplify):
+                changed = True
+                pending += [(user, known, rows) for user in known.users]
+            elif known is not node:
+                stuck.append(blocked)
+            continue
+        if placement.result:
+            users = [(user, node, placement.result) for user in node.users]
+            if is_tuple(node):  # its parts follow from it, whatever else reaches them first
+                pending.extendleft(users)
+            else:
+                pending += users
+        pending += [(operand, operand, wanted) for operand, wanted in placement.operands.items()]
+    return None if changed else stuck
 
 
 def _flood(editor: Editor, region: Region, whole: set[Node], ways: tuple[Expansion, ...]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
-from acsolve.pytorch.fx.nodes import Size, count, hint, shape
+from acsolve.pytorch.fx.nodes import Size, count, formula, hint, shape
 
 # How the chunks' results become one: joined row by row, or merged across rows. An op with
 # "terms", such as a weight's gradient, adds up its rows in a way of its own, so none can be masked.
@@ -43,14 +43,22 @@ class Rows:
     # masks the dropped ones wherever they could reach a result.
     cuts: tuple[Cut, ...] = ()
     # Entries of the last dimension for each row: above 1 after a view merged rows and columns.
-    repeat: int = 1
+    repeat: Size = field(default=1, compare=False)
+    _repeat: Any = field(init=False)  # its formula: to compare a dynamic size would add a guard
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_repeat", formula(self.repeat))
+
+    @property
+    def repeats(self) -> bool:
+        return bool(self._repeat != 1)
 
     def sizes(self, node: Node) -> list[Size]:
         return [shape(node)[dim] for dim in self.dims]
 
     def count(self, node: Node) -> Size:
         entries = math.prod(self.sizes(node))
-        return entries if self.repeat == 1 else entries // self.repeat
+        return entries // self.repeat if self.repeats else entries
 
     def width(self, node: Node) -> int:
         """The elements in each row."""

@@ -57,7 +57,7 @@ def _add_loop(editor: Editor, region: Region, nodes: list[Node], exits: list[Nod
     inputs = [list(body.split), list(body.whole), list(body.sizes)]
     sizes = (size for node in (*body.split, *body.whole) for size in shape(node))
     dynamic = bool(body.sizes) or not all(isinstance(size, int) for size in sizes)
-    totals = editor.record(exits[0], chunk_loop, *inputs, shapes, program, 1, False, dynamic)
+    totals = editor.record(exits[0], chunk_loop, *inputs, shapes, program, 1, False, dynamic, [])
     for node, total in zip(exits, totals, strict=True):
         rows = region.placed[node].result
         whole = editor.record(node, partial(restore, node=node, rows=rows), total)
