@@ -1,13 +1,13 @@
 """What `fit` promises, `compile` accepts and runs."""
 
 import pytest
-import sympy
 import torch
 import transformers
 
 import acsolve
 from acsolve.cli import main
 from acsolve.pytorch.check import measure
+from acsolve.pytorch.rewrites import micro_batches
 from tests.pytorch.helpers import planned, tower
 
 MEMORY = 2_000_000
@@ -20,7 +20,8 @@ def rows(size):
 @pytest.mark.parametrize(
     ("backend", "breaks"), [("aot_eager", ()), ("aot_eager", (1,)), ("inductor", ())]
 )
-def test_the_size_that_it_gives_runs_and_a_tenth_more_is_refused(backend, breaks):
+def test_the_size_that_it_gives_runs_and_a_tenth_more_is_refused(backend, breaks, monkeypatch):
+    monkeypatch.setattr(micro_batches, "accepts", lambda *_: False)  # `fit` does not split a batch
     model, _ = tower(depth=2, width=32, breaks=breaks)
     options = {"memory": MEMORY, "optimizer": torch.optim.AdamW(model.parameters())}
     stages = []
@@ -40,9 +41,8 @@ def test_the_size_that_it_gives_runs_and_a_tenth_more_is_refused(backend, breaks
 
     present = x.nbytes + sum(weight.nbytes for weight in model.parameters())
     assert 0.9 * MEMORY <= present + measure.peak_bytes(train) <= MEMORY
-    whole = sympy.prevprime(found.size * 11 // 10)  # which no count of micro-batches divides
     with pytest.raises(acsolve.BudgetError):
-        planned(model, backend=backend, **options)(rows(whole))
+        planned(model, backend=backend, **options)(rows(found.size * 11 // 10))
 
 
 def test_a_model_with_no_weights_gets_the_same_answer_and_most_is_a_limit():
