@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from acsolve.pytorch.cuda.arena import arena_of
 
 import acsolve
-from acsolve.pytorch.cuda.arena import arena_of
 from acsolve.pytorch.explain import report
 from acsolve.trials import models
 from experiments import card, tables

@@ -25,7 +25,7 @@ import torch
 import torch._functorch.config
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.pytorch.check import measure
 from acsolve.pytorch.explain import report
 from acsolve.report.cells import percent

@@ -17,9 +17,9 @@ from msgspec import Struct
 
 from acsolve.core.budget import Limit
 from acsolve.core.files import write_atomically
+from acsolve.planning.assignment import Candidates, assign, cap_of
 from acsolve.planning.report import assess
 from acsolve.planning.solving import CachedSolver
-from acsolve.planning.whole_step import plan_step
 from acsolve.pytorch.capture.variants import variants_of
 from acsolve.report.cells import error_cell, percent
 from acsolve.trials import config, models, planning, training
@@ -194,14 +194,14 @@ def lesser_levers(trial: config.Trial) -> Iterator[Planned | None]:
     rehearsal, limit = capture.rehearsal, Limit.parse(peak=trial.peak)
     for chunk in (False, "auto"):
         options = replace(rehearsal.options, limit=limit, chunk=chunk)
-        graphs = [
-            variants_of(g.joint, options, g.joint.shapes.traced).unsplit()
-            if g.joint
-            else g.plan.variants
-            for g in rehearsal.traced
-            if g.plan
-        ]
-        found = assess(plan_step(rehearsal.step, graphs, limit, CachedSolver(options).solve))
+        step, graphs, visits = replace(rehearsal.outcome, limit=limit).candidates()
+        for index, visit in enumerate(visits):
+            if joint := getattr(getattr(visit, "region", None), "joint", None):
+                graphs[index] = Candidates(
+                    variants_of(joint, options, joint.shapes.traced).unsplit()
+                )
+        solve = CachedSolver(options).solve
+        found = assess(assign(step, graphs, limit, cap_of(step, graphs, limit), solve))
         if found.extra_cost is None:
             yield None
         else:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from numbers import Real
 from typing import Literal
@@ -11,6 +11,8 @@ from acsolve.core.errors import InputError
 
 Kind = Literal["budget", "peak"]
 Amount = float | str
+
+MIB = 2**20
 
 _UNITS = {"b": 1} | {
     f"{prefix}{infix}b": base**power
@@ -30,6 +32,7 @@ class Limit:
     fraction: Fraction | None = None
     # `memory=`: a peak of all that training holds. With no size, it is what the device can give.
     whole: bool = False
+    unit: str = field(default="", compare=False, repr=False)  # as the user typed it
 
     @classmethod
     def parse(
@@ -39,7 +42,9 @@ class Limit:
             if budget is not None or peak is not None:
                 raise InputError("memory is a limit of its own: give it without budget or peak")
             auto = isinstance(memory, str) and memory.strip().lower() == "auto"
-            return cls("peak", None if auto else parse_size(memory, "memory"), whole=True)
+            return (
+                cls("peak", whole=True) if auto else replace(_sized(memory, "memory"), whole=True)
+            )
         if budget is not None and peak is not None:
             raise InputError("give either budget or peak, not both")
         if peak is None:
@@ -58,25 +63,33 @@ class Limit:
             return self.size
         return low + math.floor(self.fraction * (high - low))
 
+    def format(self, size: int) -> str:
+        """A size, in units like those that the user typed."""
+        return format_bytes(size, binary="i" in self.unit)
+
     def __str__(self) -> str:
         if self.whole:
-            return f"memory={'auto' if self.size is None else format_bytes(self.size)}"
+            return f"memory={'auto' if self.size is None else self.format(self.size)}"
         if self.fraction is not None:
             return f"{self.kind}={float(self.fraction):g}"
-        return f"{self.kind}={'min' if self.size is None else format_bytes(self.size)}"
+        return f"{self.kind}={'min' if self.size is None else self.format(self.size)}"
 
 
-def format_bytes(size: int) -> str:
-    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if abs(size) >= scale:
+def format_bytes(size: int, binary: bool = False) -> str:
+    for unit in ("TiB", "GiB", "MiB", "KiB") if binary else ("TB", "GB", "MB", "kB"):
+        if abs(size) >= (scale := _UNITS[unit.lower()]):
             return f"{size / scale:.1f} {unit}"
     return f"{size} B"
 
 
 def parse_size(amount: object, keyword: str) -> int:
     """A number of bytes, where a fraction would mean nothing."""
-    if size := _parse("peak", amount, keyword).size:
-        return size
+    return _sized(amount, keyword).size or 0
+
+
+def _sized(amount: object, keyword: str) -> Limit:
+    if (limit := _parse("peak", amount, keyword)).size:
+        return limit
     raise InputError(f"{keyword}={amount!r} is not a size: give one such as '24GiB'")
 
 
@@ -96,7 +109,7 @@ def _parse(kind: Kind, amount: object, keyword: str = "") -> Limit:
     if unit:
         if unit not in _UNITS:
             raise InputError(f"{given} has an unknown unit: use B, kB, MB, GB, TB, KiB, MiB or GiB")
-        return Limit(kind, size=math.floor(number * _UNITS[unit]))
+        return Limit(kind, size=math.floor(number * _UNITS[unit]), unit=unit)
     if number <= 1:
         return Limit(kind, fraction=number)
     if number <= 100:

@@ -4,6 +4,7 @@ Forward runs the calls in order, and backward in reverse. `StepGraph.unroll` wri
 graph with every execution as an op of its own, so that `simulate` judges it like any other.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -77,6 +78,24 @@ class Call:
     graph: int
     arguments: Indices = ()
     results: Indices = ()
+    keeps_arguments: bool = False  # until its backward begins, in case it is to run again
+
+
+class Overhead(NamedTuple):
+    """What an allocator takes beside a step's tensors: some bytes, and a share of theirs."""
+
+    fixed: int = 0
+    share: float = 0.0
+
+    def on(self, tensors: int) -> int:
+        return self.fixed + tensors + math.ceil(tensors * self.share)
+
+    def within(self, total: int) -> int:
+        """The most bytes of tensors that `total` has room for."""
+        tensors = int((total - self.fixed) / (1 + self.share)) if self.share else total - self.fixed
+        return next(
+            n for n in (tensors + 1, tensors, tensors - 1, tensors - 2) if self.on(n) <= total
+        )
 
 
 @dataclass(frozen=True)
@@ -88,6 +107,7 @@ class Resident:
     state: int = 0  # the optimizer's
     buffers: int = 0
     inputs: int = 0
+    other: int = 0  # all else on the device, and earlier calls that wait for their backward
     during: int = 0  # the optimizer's temporaries, if it runs inside backward
     after: int = 0  # and if it runs afterwards, in the room that the step has left
 
@@ -101,6 +121,7 @@ class Resident:
             "optimizer temporaries": self.during,
             "buffers": self.buffers,
             "inputs": self.inputs,
+            "other tensors": self.other,
         }
 
     @property
@@ -116,16 +137,11 @@ class StepGraph:
     shared: tuple[Shared, ...] = ()
     uncompiled: int = 0  # bytes that other code may hold at any time during the step
     resident: Resident = Resident()
+    overhead: Overhead = Overhead()  # noqa: RUF009
 
     def unroll(self, runs: Sequence[Run]) -> "Unrolled":
         """The step as one graph, if each graph that the calls name runs as in `runs`."""
         return _Unroller(self, runs).unrolled
-
-    def grown(self, factor: float) -> "StepGraph":
-        """The step with inputs that much larger, which its uncompiled code grows with."""
-        shared = tuple(replace(x, size=round(x.size * factor)) for x in self.shared)
-        resident = replace(self.resident, inputs=round(self.resident.inputs * factor))
-        return StepGraph(self.calls, shared, round(self.uncompiled * factor), resident)
 
 
 @dataclass(frozen=True)
@@ -201,6 +217,8 @@ class _Unroller:
         )
         # The gradients that waited for this call become its tangents, which its boundary writes.
         self._receive(call.results, index)
+        if call.keeps_arguments:
+            self._add("let go", [b for x in call.arguments for b in self.storage.get(x, ())])  # type: ignore[arg-type]
         turn = schedule.index(graph.boundary)
         self._execute(index, schedule[turn:])
         first = self.first[index]

@@ -1,24 +1,25 @@
 """`enable` and `disable`: a plan for a module's training calls, with the module left in place."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from acsolve.core.errors import BudgetError, InputError, PlanWarning
-from acsolve.integrations import compat
-from acsolve.integrations.giving_way import cache_off, input_hooks_off, narrow_tiles, without
-from acsolve.pytorch import compat as torch_compat
-from acsolve.pytorch.blocks.driver import BlockDriver
-from acsolve.pytorch.blocks.eager import checkpointing_off
-from acsolve.pytorch.step import Request, Step, compile
+from acsolve.core.errors import InputError, PlanWarning
+from acsolve.integrations import timm, transformers, trl
+from acsolve.integrations.overrides import Finder, Override, applied
+from acsolve.pytorch import compat, progress
+from acsolve.pytorch.runtime import attach
+from acsolve.pytorch.runtime.attach import Attachment, Role
+from acsolve.pytorch.runtime.compat import CALL
+from acsolve.pytorch.step import PICKLE_FORMAT, Step, compile, request_from
 
 Model = TypeVar("Model", bound=nn.Module)
+
+LIBRARIES: tuple[Finder, ...] = (transformers.overrides, timm.overrides, trl.overrides)
 
 _LIMITS = ("memory", "peak", "budget")
 _BYPASSED = (
@@ -28,32 +29,32 @@ _BYPASSED = (
 
 
 def enable(model: Model, **keywords: Any) -> Model:
-    """Train `model` under a memory limit from now on, in place of its own checkpointing.
+    """Train `model` within the memory that there is, in place of its own checkpointing.
 
-        acsolve.enable(model, memory="24GiB")
+        acsolve.enable(model)
         model(input_ids=tokens, labels=tokens).loss.backward()
 
     Args:
         model: Any module. Its class, weights and `forward` stay as they are, and it is returned.
-        **keywords: Those of `acsolve.compile`. With no limit among them, `memory="auto"` holds,
-            and `blocks` is "auto" by default, except with `offload`, which needs one graph.
+        **keywords: Those of `acsolve.compile`. With no limit among them, `memory="auto"` holds.
+            `backend` and `blocks` are "auto" by default.
 
     Calls with gradients are planned, and so are calls with `labels`. Others, such as those of
-    `generate`, run as before. The first call raises `BudgetError` if no plan fits.
+    `generate`, run as before. A call raises `BudgetError` if even the lowest plans do not fit.
     """
-    if isinstance(model, torch_compat.OptimizedModule):
-        raise InputError("enable compiles the model itself: give it the one that is not compiled")
+    if isinstance(model, compat.OptimizedModule):
+        raise InputError("enable takes the model that is not compiled: compile it afterwards")
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a module, not a {type(model).__name__}: use acsolve.compile")
     if all(keywords.get(limit) is None for limit in _LIMITS):
         keywords["memory"] = "auto"
-    keywords.setdefault("blocks", False if keywords.get("offload") else "auto")
-    request: Request = compile(**keywords)
-    request = replace(request, keywords=request.keywords | {"defer_logits": True})
-    disable(model)
-    vars(model).update(dict.fromkeys((compat.CALL, compat.STEP), EnabledStep(model, request)))
-    if (watched := _first_layer(model)) is not None:
-        watched.register_forward_pre_hook(_warn_of_bypass)
+    defaults: dict[str, Any] = {
+        "backend": "auto",
+        "blocks": False if keywords.get("offload") else "auto",
+    }
+    step = EnabledStep(model, compile(**defaults | keywords))
+    step.driver  # noqa: B018  # it checks the keywords against the model
+    step.install()
     return model
 
 
@@ -62,71 +63,101 @@ def disable(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a module, not a {type(model).__name__}")
     for module in model.modules():
-        if isinstance(vars(module).get(compat.CALL), EnabledStep):
-            del vars(module)[compat.CALL], vars(module)[compat.STEP]
-        for key in _tripwires(module):
-            del compat.forward_pre_hooks(module)[key]
+        _migrate(module)
+        if (step := attach.enabled_step(module)) is not None:
+            step.driver.limits.close()
+        attach.detach(module)
     return model
 
 
 class EnabledStep(Step):
-    """What calling an enabled module does."""
+    """What calling an enabled module does. A copy or a pickle installs itself at its first call."""
 
     model: nn.Module
 
+    def install(self) -> Attachment:
+        disable(self.model)
+        self._overrides: tuple[object, list[Override]] = (None, [])
+        self.driver.regions.entry = self.enter
+        root = attach.attach(self.model, Role.ROOT, self.enter)
+        self.driver.regions.find()
+        if not self.driver.regions.has_blocks and (watched := _first_layer(self.model)):
+            attach.attach(watched, Role.TRIPWIRE, _warn_if_unplanned)
+        return root
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() and kwargs.get("labels") is None:
-            return compat.own_call(self.model)(*args, **kwargs)
-        with self.set_aside():
-            if torch_compat.forced_eager():
-                return self.model(*args, **kwargs)
-            with checkpointing_off(self.model), cache_off(self.model), narrow_tiles(self.model):
-                return self._planned(args, kwargs)
+        return self.install()(*args, **kwargs)
 
-    def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Block by block if that fits. The whole graph is slower to compile, and may go lower."""
-        driver, refusal = self.driver, None
-        if isinstance(driver, BlockDriver) and driver.by_block:
-            try:
-                return super().__call__(*args, **kwargs)
-            except BudgetError as error:
-                if not driver.give_up_blocks():
-                    raise
-                refusal = error.with_traceback(None)
-        try:
-            with input_hooks_off(self.model):
-                return super().__call__(*args, **kwargs)
-        except BudgetError as error:
-            refusals = filter(None, (error, refusal))
-            raise min(refusals, key=lambda found: found.lowest_bytes or math.inf) from None
+    def enter(
+        self, through: Attachment, args: Any, kwargs: dict[str, Any], wants_inductor: bool
+    ) -> Any:
+        """A call of the model, or of a module on the way to its blocks, while no step runs."""
+        is_root, driver = through.role is Role.ROOT, self.driver
+        trains = torch.is_grad_enabled() or (is_root and kwargs.get("labels") is not None)
+        # In backward, it is the model's own `checkpoint` that calls a block.
+        if (
+            not trains
+            or self._is_set_aside
+            or compat.forced_eager()
+            or (compat.in_backward() and not is_root)
+        ):
+            return driver.as_it_is(through.original, args, kwargs)
+        driver.wants_inductor |= wants_inductor
+        with progress.timing(), applied(self._found_overrides()):
+            return driver(args, kwargs, through)
+
+    _is_set_aside = False
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        watched = next(filter(_tripwires, self.model.modules()), self.model)
-        with (
-            without(vars(self.model), compat.CALL),
-            without(compat.forward_pre_hooks(watched), *_tripwires(watched)),
-        ):
+        self._is_set_aside = True
+        try:
             yield
+        finally:
+            self._is_set_aside = False
+
+    def _found_overrides(self) -> list[Override]:
+        """They are looked for again whenever the driver has looked at the model again."""
+        modules, regions = self.driver.limits.holdings.modules, self.driver.regions
+        if self._overrides[0] is not modules:
+            self._overrides = modules, [x for find in LIBRARIES for x in find(modules)]
+        is_whole = not regions.has_blocks and self.request.options.backend != "eager"
+        return [*self._overrides[1], *(transformers.input_hooks(modules) if is_whole else ())]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EnabledStep, (self.model, self.request)
+        return restored, (self.model, PICKLE_FORMAT, self.request.given)
+
+
+def restored(model: nn.Module, version: int, keywords: dict[str, Any]) -> EnabledStep:
+    """What a pickle of an enabled model calls. The model has no attributes yet."""
+    return EnabledStep(model, request_from(version, keywords))
 
 
 def _first_layer(model: nn.Module) -> nn.Module | None:
     """A submodule that any training step is likely to call."""
-    inner = [module for module in model.modules() if module is not model]
-    stacks = (module for module in inner if isinstance(module, nn.ModuleList) and len(module))
-    weighted = (module for module in inner if any(True for _ in module.parameters(recurse=False)))
-    return next((stack[0] for stack in stacks), next(weighted, None))
+    inner = (module for module in model.modules() if module is not model)
+    weighted = (m for m in inner if any(True for _ in m.parameters(recurse=False)))
+    return next((module for module in weighted if not attach.attachments_of(module)), None)
 
 
-def _tripwires(module: nn.Module) -> list[int]:
-    return [k for k, hook in compat.forward_pre_hooks(module).items() if hook is _warn_of_bypass]
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _warn_of_bypass(module: nn.Module, _: object) -> None:
-    if module.training and torch.is_grad_enabled() and not torch_compat.in_backward():
+def _warn_if_unplanned(through: Attachment, args: Any, kwargs: dict[str, Any], _: bool) -> Any:
+    unplanned = attach.running.get() is None and not compat.in_backward()
+    if unplanned and through.module.training and torch.is_grad_enabled():
         warnings.warn(f"acsolve: {_BYPASSED}", PlanWarning, stacklevel=2)
+    return through.original(*args, **kwargs)
+
+
+def _migrate(module: nn.Module) -> None:
+    """Remove what a pickle has left on a module: the step itself, and in format 1 a hook too."""
+    attributes = vars(module)
+    for name in (CALL, "_acsolve_step"):
+        if isinstance(attributes.get(name), EnabledStep):
+            del attributes[name]
+    hooks = attributes["_forward_pre_hooks"]
+    for key in [key for key, hook in hooks.items() if hook is _warn_of_bypass]:
+        del hooks[key]
+
+
+def _warn_of_bypass(*_: object) -> None:
+    """The hook that pickles of format 1 name."""

@@ -14,7 +14,7 @@ PLACEHOLDERS = ("input", "parameter", "tangent")
 
 UNBOUNDED_SIZE = 4096  # stands for a size that depends on data, as in PyTorch's partitioner
 LOOP = "acsolve.chunk_loop.default"  # the target of a loop over chunks
-_CUDA_BLOCK = 512  # the caching allocator rounds every request up to this
+CUDA_BLOCK = 512  # the caching allocator rounds every request up to this
 
 
 class Layout(NamedTuple):
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 
 def allocated(size: int, device: Any) -> int:
     """The bytes that a request for `size` takes on `device`."""
-    return -(-size // _CUDA_BLOCK) * _CUDA_BLOCK if device.type == "cuda" else size
+    return -(-size // CUDA_BLOCK) * CUDA_BLOCK if device.type == "cuda" else size
 
 
 class Value(NamedTuple):
@@ -77,15 +77,13 @@ class Work:
     # The ops that this one runs. Each is priced alone, or one's traffic would hide in another's
     # arithmetic.
     parts: tuple["Work", ...] = ()
-    small_pool: int = 0  # on CUDA, the bytes of the pages for the small tensors of those ops
 
     @classmethod
-    def of_parts(cls, works: Sequence["Work"], scratch: int, small_pool: int = 0) -> "Work":
+    def of_parts(cls, works: Sequence["Work"], scratch: int) -> "Work":
         parts = tuple(part for work in works for part in work.parts or (work,))
         flops, moved = sum(x.flops for x in parts), sum(x.bytes_moved for x in parts)
-        kernels, nested = sum(x.kernels for x in parts), (work.small_pool for work in works)
-        small_pool += max(nested, default=0)
-        return cls(flops, moved, scratch, kernels, parts=parts, small_pool=small_pool)
+        kernels = sum(x.kernels for x in parts)
+        return cls(flops, moved, scratch, kernels, parts=parts)
 
     def repeated(self, rounds: int, full: Fraction | None = None) -> "Work":
         """Where some rounds are short, the arithmetic is that of `full` whole ones."""
@@ -156,3 +154,7 @@ class Facts:
             for given in node.inputs:
                 users[given].append(node)
         return users
+
+
+def rounded(size: int, unit: int = CUDA_BLOCK) -> int:
+    return -(-size // unit) * unit

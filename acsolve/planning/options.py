@@ -11,7 +11,7 @@ from acsolve.solvers import registry
 from acsolve.solvers.allowance import check_work
 from acsolve.solvers.protocol import Solver, check_choice
 
-BACKENDS = ("inductor", "aot_eager")
+BACKENDS = ("auto", "eager", "aot_eager", "inductor")
 GRADIENTS = ("kept", "consumed")
 Chunk = Literal["auto", False] | int
 
@@ -60,6 +60,8 @@ class Options:
         check_work(self.effort, self.time_limit)
         check_choice("backend", self.backend, BACKENDS)
         check_choice("gradients", self.gradients, GRADIENTS)
+        if self.backend == "eager" and self.limit.kind == "budget":
+            raise InputError("budget= is on a traced graph's saved tensors: give peak= or memory=")
         if self.optimizers and not self.limit.whole:
             raise InputError("optimizer= goes with memory=, the only limit that covers its state")
         if self.offload and (self.limit.kind != "peak" or self.cost == "flops"):

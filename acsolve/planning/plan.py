@@ -1,7 +1,8 @@
 """The plan for one graph."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from acsolve.core.graph import Graph
 from acsolve.core.schedule import Schedule, plain_schedule
@@ -21,7 +22,7 @@ class Plan:
     solution: Solution
     share: Share | None = None  # what it was made to fit; None if it is as low as can be
     least_cost: float = 0.0  # of any plan of any variant, within the user's limit
-    provisional: bool = False  # it serves only until all of the step's graphs are known
+    is_run_again: bool = False  # it holds only its inputs, and backward first runs all of forward
     compiled: Run | None = None  # what a compiler's code for it does with memory
     declined: tuple[str, ...] = ()  # the splits that were looked for and not found, and why
 
@@ -40,7 +41,7 @@ class Plan:
     def found(self) -> bool:
         return self.solution.schedule is not None
 
-    @property
+    @cached_property
     def predicted(self) -> Run:
         graph, ports = self.variants.lower(self.variant)
         return spelled_out(Run(graph, self.solution.require(), ports), self.solution.transfers)
@@ -50,9 +51,32 @@ class Plan:
         """The best account of its memory: the compiled code's, or else the prediction."""
         return self.compiled or self.predicted
 
-    @property
+    @cached_property
     def footprint(self) -> Footprint:
         return Footprint.of(self.run.graph, self.run.schedule)
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for the plans of one graph that have the same code, at whatever sizes."""
+        return self.variant, self.solution.schedule, self.variants.freed
+
+    @cached_property
+    def forward_cost(self) -> int:
+        schedule, graph = self.solution.require(), self.graph
+        return sum(graph.ops[op].cost for op in schedule[: schedule.index(graph.boundary)])
+
+    @cached_property
+    def run_again(self) -> "Plan":
+        """The same code, with nothing saved: ordinary checkpointing, even of pinned ops."""
+        if self.is_run_again:
+            return self
+        graph, schedule, ports = self.run
+        ops = (x if i == graph.boundary else replace(x, pinned="") for i, x in enumerate(graph.ops))
+        graph, turn = replace(graph, ops=tuple(ops)), schedule.index(graph.boundary)
+        twice = Run(graph, (*schedule[: turn + 1], *schedule[:turn], *schedule[turn + 1 :]), ports)
+        extra = (self.cost + self.forward_cost) / (self.graph.base_cost or 1) - 1
+        solution = replace(self.solution, status=Status.FEASIBLE, saved_bytes=0, extra_cost=extra)
+        return replace(self, solution=solution, compiled=twice, is_run_again=True)
 
     @property
     def cost(self) -> float:

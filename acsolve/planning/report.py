@@ -8,9 +8,8 @@ from acsolve.core.errors import AcsolveError, BudgetError
 from acsolve.core.solution import Solution, Status
 from acsolve.core.step import UNCOMPILED, Resident, Unrolled
 from acsolve.planning.plan import Plan
-from acsolve.planning.reserving import Layout
+from acsolve.planning.step_plan import StepPlan
 from acsolve.planning.variants import Variant
-from acsolve.planning.whole_step import StepPlan
 
 _PARTS_SHOWN = 5  # of the peak
 
@@ -36,21 +35,23 @@ class StepReport:
     resident: Resident = field(
         default_factory=Resident
     )  # with `memory=`, what the figures hold beside the step
-    layout: Layout | None = None  # on CUDA, how `peak_bytes` is made up
+    calls: tuple[Plan, ...] = ()  # the plan of each call, in order
+    # For the summary of a step that has run:
+    asked: Limit | None = None  # the limit before "auto" was made a size
+    batch: int | None = None  # the first dimension of its first input
+    roomy_batch: int = 0  # at which nothing would be recomputed
+    chunks: int = 1  # of a loss that is in no graph
+    checkpointing_cost: float = 0.0  # as `extra_cost`, if each region held only its inputs
+    counts_outside: bool = False  # whether the limit covers the code outside the model
 
     def noting(self, *notes: str) -> "StepReport":
         return replace(self, notes=(*self.notes, *notes))
 
     @property
-    def tensor_bytes(self) -> int | None:
-        """The most that the step's own tensors may take."""
-        return self.layout.reserved.tensors if self.layout else self.limit_bytes or self.peak_bytes
-
-    @property
     def at_peak(self) -> list[str]:
         """Lines that say what fills the peak."""
-        lines = [f"the peak holds {describe_parts(self.peak_parts)}"] * bool(self.peak_parts)
-        return lines + ([describe_layout(self.layout)] if self.layout else [])
+        parts = describe_parts(self.peak_parts, self.limit)
+        return [f"the peak holds {parts}"] * bool(self.peak_parts)
 
     def error(self) -> BudgetError:
         """The refusal, with what fills the peak and whatever kept the planner from lowering it."""
@@ -59,8 +60,8 @@ class StepReport:
         return BudgetError("\n  ".join(lines), self.lowest_bytes, self.peak_op)
 
 
-def assess(planned: StepPlan) -> StepReport:
-    """Have `simulate` judge the plans as one step."""
+def assess(planned: StepPlan, ran: bool = False) -> StepReport:
+    """Have `simulate` judge the plans as one step. One that `ran` is not refused after the fact."""
     limit, cap = planned.limit, planned.cap
     trained = tuple(plan for plan in planned.plans if plan.variants.trains) or planned.plans
     seconds = sum(plan.solution.seconds for plan in planned.plans)
@@ -73,29 +74,28 @@ def assess(planned: StepPlan) -> StepReport:
             return _refused(report, plan.solution)
 
     # Only the plans know the ops and tensors by name. Compiled code has the last word on bytes.
-    predicted = planned.step.unroll([plan.predicted for plan in planned.plans])
+    predicted = planned.step.unroll(
+        [x.run if x.is_run_again else x.predicted for x in planned.plans]
+    )
     place = predicted.graph.ops[predicted.simulation.peak_step].name
-    peak = planned.unroll().peak if any(p.compiled for p in planned.plans) else predicted.peak
-    if layout := planned.layout:
-        peak, report = layout.total, replace(report, layout=layout)
-    runs = [planned.plans[call.graph] for call in planned.step.calls]
+    peak, runs = planned.unrolled.peak, planned.by_call
     saved = sum(plan.solution.saved_bytes or 0 for plan in runs)
     parts = peak_parts(predicted) if limit.kind == "peak" else ()
     if resident.after > peak:
         peak, place = resident.after, "the optimizer's step"
-        parts = (("optimizer temporaries", peak),)
+        parts = (("fresh gradients and optimizer temporaries", peak),)
+    overhead = planned.step.overhead.on(peak) - peak
+    parts += (("fragmentation and workspaces", overhead),) * bool(overhead)
     parts = (*((+Counter(resident.parts)).most_common()), *parts)
-    peak += resident.total
+    peak += overhead + resident.total
     used, cap = (peak if limit.kind == "peak" else saved), report.limit_bytes
-    report = replace(report, peak_op=place, peak_parts=parts)
-    if cap is not None and used > cap:
-        miss = Solution(Status.UNKNOWN, runs[0].solution.solver, limit.kind, cap)
-        reason = f"that is for the whole step, of {len(runs)} graphs" if len(runs) > 1 else ""
-        return _refused(report, replace(miss, lowest_bytes=used, peak_op=place, reason=reason))
+    report = replace(report, peak_op=place, peak_parts=parts, calls=tuple(runs))
+    if cap is not None and used > cap and not ran:
+        return _over(report, used, place)
 
     base = sum(plan.variants.graph(Variant()).base_cost for plan in runs) or 1
     cost = sum(plan.cost for plan in runs)
-    bound = min(cost, sum(plan.least_cost for plan in runs))
+    bound = min(cost, sum(plan.least_cost or plan.graph.base_cost for plan in runs))
     # A solver's proof is for one graph at one count of chunks, under a limit of its own.
     apart = (len(runs) == 1 or cap is None) and all(len(p.variants.counts) == 1 for p in runs)
     proved = (apart or cost <= bound) and all(p.solution.status is Status.OPTIMAL for p in runs)
@@ -110,6 +110,34 @@ def assess(planned: StepPlan) -> StepReport:
         extra_cost=max(0.0, cost / base - 1),
         lower_bound=max(0.0, bound / base - 1),
     )
+
+
+def cut_short(planned: StepPlan, needed: int, place: str) -> StepReport:
+    """For the beginning of a step, which was about to take `needed` bytes at `place`."""
+    step, report = planned.step, assess(planned, ran=True)
+    used = max(step.overhead.on(needed) + step.resident.total, report.peak_bytes or 0)
+    return _over(replace(report, peak_bytes=None, saved_bytes=None, extra_cost=None), used, place)
+
+
+def overfull(limit: Limit, resident: Resident) -> StepReport:
+    """For a step that does not fit before it has begun."""
+    parts = tuple((+Counter(resident.parts)).most_common())
+    report = StepReport(
+        (), limit, Status.INFEASIBLE, limit.size, peak_parts=parts, resident=resident
+    )
+    return _over(report, resident.total + resident.after, "the start of the step")
+
+
+def _over(report: StepReport, used: int, place: str) -> StepReport:
+    exact, limit = f"{report.limit.format(used)} ({used} B)", report.limit
+    room = (
+        f", which is {limit.format(report.limit_bytes)}"
+        if report.limit_bytes and not limit.size
+        else ""
+    )
+    where = f", at {place}" * (limit.kind == "peak")
+    reason = f"no plan was found within {limit}{room}: the lowest is {exact}{where}"
+    return replace(report, status=Status.UNKNOWN, lowest_bytes=used, peak_op=place, reason=reason)
 
 
 def peak_parts(step: Unrolled) -> tuple[tuple[str, int], ...]:
@@ -130,23 +158,9 @@ def peak_parts(step: Unrolled) -> tuple[tuple[str, int], ...]:
     return (*parts[:_PARTS_SHOWN], *([("others", rest)] * bool(rest)))
 
 
-def describe_parts(parts: tuple[tuple[str, int], ...]) -> str:
-    return ", ".join(f"{format_bytes(size)} of {kind}" for kind, size in parts)
-
-
-def describe_layout(layout: Layout) -> str:
-    """What the card's memory is spent on, and what keeping it in one piece costs."""
-    reserved, (compactions, moved) = layout.reserved, layout.traffic
-    fragmentation = reserved.least.total - reserved.tensors
-    parts = {
-        "tensors": reserved.tensors,
-        f"fragmentation ({fragmentation / layout.total:.1%})": fragmentation,
-        "spare room": layout.total - reserved.total,
-        "cuBLAS's workspaces": reserved.workspaces,
-    }
-    sizes = describe_parts(tuple((name, size) for name, size in parts.items() if size))
-    moves = f"about {compactions} compactions a step move {format_bytes(moved)}"
-    return f"the card holds {sizes}; {moves if compactions else 'no compaction is expected'}"
+def describe_parts(parts: tuple[tuple[str, int], ...], limit: Limit | None = None) -> str:
+    formatted = limit.format if limit else format_bytes
+    return ", ".join(f"{formatted(size)} of {kind}" for kind, size in parts)
 
 
 def _refused(report: StepReport, solution: Solution) -> StepReport:

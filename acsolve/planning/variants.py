@@ -58,6 +58,7 @@ class Variants:
     counts: tuple[int, ...] = (1,)  # of chunks, rising
     fused: bool = False  # a compiler generates the code, and itself decides what runs in place
     trains: bool = True
+    is_eager: bool = False  # it is a summary of eager code, and no graph that was traced
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the symbols in dynamic shapes
     relations: Mapping[str, str] = field(default_factory=dict)  # for each, such as "x[0] <="
     budget_range: Callable[[Variant], tuple[int, int] | None] = lambda _: None
@@ -67,10 +68,6 @@ class Variants:
     warnings: tuple[str, ...] = ()
     splits: Splits | None = None
     form: Variant = Variant()  # the rewrites that `plainest` and `leanest` have besides the loss's
-    # Under a cap on CUDA, the bytes of libraries' workspaces that count against it. Else None.
-    workspaces: int | None = None
-    # On CUDA, the bytes of the pages for the small tensors inside a variant's loops.
-    small_pool: Callable[[Variant], int] = lambda _: 0
     # The places of the inputs whose gradients hold no memory once they are complete.
     freed: frozenset[int] = frozenset()
 

@@ -10,11 +10,11 @@ from torch import fx
 from acsolve.core.budget import Limit
 from acsolve.core.errors import InputError, PlanWarning
 from acsolve.planning.options import Options
-from acsolve.pytorch import compat, notes
+from acsolve.pytorch import compat
 from acsolve.pytorch.capture.dynamo import Backend, Code, resumes
-from acsolve.pytorch.codegen.inductor.compat import settings
 from acsolve.pytorch.costs import models
-from acsolve.pytorch.driver import Driver
+from acsolve.pytorch.runtime import notes
+from acsolve.pytorch.runtime.driver import Driver
 
 
 def named_backend(
@@ -34,5 +34,5 @@ def named_backend(
     code, complete = compat.traced_frame(module)
     if chosen.shared and (not complete or resumes(code)):
         warnings.warn(f"acsolve: {notes.BACKEND_SEES_NO_STEP}", PlanWarning, stacklevel=2)
-    driver = Driver(None, chosen, settings(mode, given), [], {})
+    driver = Driver(None, chosen, compat.inductor_settings(mode, given), [], {})
     return Backend(driver.compile_graph)(module, inputs)

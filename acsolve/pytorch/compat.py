@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
 from types import CodeType
 from typing import Any
@@ -17,7 +17,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.decorators import maybe_mark_dynamic
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import graph_break_reasons
@@ -43,6 +43,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 __all__ = [
+    "BackendCompilerFailed",
     "BackwardState",
     "FakeTensor",
     "FakeTensorMode",
@@ -71,7 +72,7 @@ _autograd: Any = torch.autograd
 
 select_conv_backend: Callable[..., object] = torch._C._select_conv_backend
 
-VIEW_METADATA = ("_base", "_is_view")  # FSDP2 asks these of a model's results
+DYNAMO_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
@@ -213,11 +214,11 @@ def keep_saved_tensors_intact() -> None:
 
 
 @contextmanager
-def quiet_fake_mode() -> Iterator[None]:
+def quiet_fake_mode(**options: Any) -> Iterator[None]:
     """A fake mode of its own, which does not log the ops that it rejects."""
     disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
     try:
-        with unset_fake_temporarily(), FakeTensorMode(allow_fallback_kernels=False):
+        with unset_fake_temporarily(), FakeTensorMode(allow_fallback_kernels=False, **options):
             yield
     finally:
         fake_tensor.log.disabled = disabled
@@ -268,12 +269,27 @@ def has_pre_hooks(model: object) -> bool:
     return bool(getattr(model, "_forward_pre_hooks", None))
 
 
-def room_to_recompile() -> AbstractContextManager[None]:
-    """Before PyTorch 2.13, all compilations of a function count towards one limit, of eight."""
+def tracing_steps(**others: Any) -> AbstractContextManager[None]:
+    """Dynamo's settings while a step runs."""
     config: Any = torch._dynamo.config
-    most = max(config.recompile_limit, config.accumulated_recompile_limit)
-    shared = "isolate_recompiles" not in separate_recompiles()
-    return config.patch(recompile_limit=most) if shared else nullcontext()
+    # Dynamo would otherwise turn numpy's draws into PyTorch's, which are other numbers.
+    settings = {"use_numpy_random_stream": True, **others}
+    if "isolate_recompiles" not in separate_recompiles():
+        # Before PyTorch 2.13, all compilations of a function count towards one limit, of eight.
+        settings["recompile_limit"] = max(
+            config.recompile_limit, config.accumulated_recompile_limit
+        )
+    return config.patch(**settings)  # type: ignore[no-any-return]
+
+
+def tracing_blocks() -> AbstractContextManager[None]:
+    """Under DDP, Dynamo would cut graphs to overlap communication, as blocks do anyway."""
+    return tracing_steps(optimize_ddp=False)
+
+
+def depends_on_data(module: fx.GraphModule) -> bool:
+    """Whether one of Dynamo's graphs reads a number or a size from a tensor's values."""
+    return any(node.meta.get("unbacked_bindings") for node in module.graph.nodes)
 
 
 @cache
@@ -290,16 +306,18 @@ def declared_maxima(tensor: torch.Tensor) -> dict[int, int]:
     return {limits.dim: limits.max for limits in ranges if limits.max is not None}
 
 
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """`torch.compile`'s `mode` and `options`, checked, as changes to Inductor's config."""
+    wrapper: Callable[..., Any] = torch._TorchCompileInductorWrapper
+    return dict(wrapper(mode, options, None).config) if mode or options else {}
+
+
 def caches_disabled() -> bool:
     return bool(torch.compiler.config.force_disable_caches)
 
 
 def inside_ddp() -> bool:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
-
-
-def rendezvous_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def host_allocations(function: Callable[[], object]) -> list[int]:
@@ -340,16 +358,6 @@ def made_at(autograd_node: Any) -> int:
     return int(autograd_node._sequence_nr())
 
 
-def saved_tensors(autograd_node: Any) -> list[torch.Tensor]:
-    """What a node holds, read without running its hooks, which might recompute."""
-    names = (name for name in dir(autograd_node) if name.startswith("_raw_saved_"))
-    try:
-        slots = tree_leaves([getattr(autograd_node, name) for name in names])
-    except RuntimeError:  # the step has run this node's backward already
-        return []
-    return [x for slot in slots if isinstance(x := getattr(slot, "data", None), torch.Tensor)]
-
-
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that a view was taken of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
@@ -364,7 +372,7 @@ def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
-    """Or a view of one."""
+    """True for a parameter, or a view of one."""
     return isinstance(base_of(tensor), torch.nn.Parameter)
 
 
@@ -400,25 +408,24 @@ def symbols_in(size: Any) -> set[Any]:
     return set(size.node.expr.free_symbols)
 
 
-def plain_torch_functions() -> AbstractContextManager[None]:
-    """Inside, a subclass's `__torch_function__` is not called."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def without_storage(kind: type[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-    return torch.Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
-    )
-
-
 def version_of(tensor: torch.Tensor) -> int:
     """Rises with each change in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
-    with plain_torch_functions():
-        return list((tensor._backward_hooks or {}).values())
+def tensor_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
+    """The table that `register_hook` fills, which autograd reads at each call."""
+    return tensor._backward_hooks or {}
+
+
+def accumulation_hooks(weight: torch.Tensor) -> dict[Any, Any]:
+    """The same for `register_post_accumulate_grad_hook`."""
+    return weight._post_accumulate_grad_hooks or {}
+
+
+def running_backward() -> int:
+    """A number for this call of `backward` or `autograd.grad`; -1 outside any."""
+    return int(torch._C._current_graph_task_id())
 
 
 def changes_mode(node: fx.Node) -> bool:
@@ -429,7 +436,7 @@ def changes_mode(node: fx.Node) -> bool:
 
 
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return running_backward() != -1
 
 
 def forced_eager() -> bool:

@@ -11,6 +11,7 @@ from acsolve.core.simulate import simulate
 from acsolve.core.solution import Status
 from acsolve.planning.plan import Plan
 from acsolve.planning.report import StepReport
+from acsolve.planning.summary import summary
 from acsolve.pytorch.step import step_of
 
 _KINDS_SHOWN = 5
@@ -25,20 +26,23 @@ def report(step: object) -> StepReport:
 
 
 def explain(step: object) -> str:
-    """Each graph's plan, predicted peak and bound, with anything that was declined and why."""
+    """A summary, and then each graph's plan, with anything that was declined and why."""
     driver = step_of(step).driver
-    if driver.report is None:
+    if (latest := driver.report) is None:
         return (
             f"No plan yet for {driver.options.limit}: call the step once, with gradients enabled."
         )
-    others = [found for found in driver.reports if found is not driver.report]
-    parts = [describe(driver.report), *(f"For other inputs: {describe(r)}" for r in others)]
-    return "\n\n".join(parts)
+    others = [found for found in driver.planner.reports if found.plans != latest.plans]
+    parts = [describe(latest), *(f"For other inputs: {describe(found)}" for found in others)]
+    return "\n\n".join(["\n".join(summary(latest))] * (latest.peak_bytes is not None) + parts)
 
 
 def describe(report: StepReport) -> str:
     lines = list(_step_lines(report))
     for index, plan in enumerate(report.plans):
+        if plan.variants.is_eager:
+            lines += (line for note in plan.notes if (line := f"  note: {note}") not in lines)
+            continue
         lines.append(f"graph {index} ({plan.graph.name}): {len(plan.graph.ops)} ops")
         lines += [f"  {line}" for line in _graph_lines(plan, len(report.plans) == 1)]
     return "\n".join(lines)
@@ -67,7 +71,7 @@ def _graph_lines(plan: Plan, alone: bool) -> Iterator[str]:
     yield f"{solver}, cost {graph.cost_model}: {status}, {solution.seconds:.2f} s"
     if solution.schedule is not None:
         yield from _memory(plan)
-        yield _recomputed(graph, solution.schedule)
+        yield "runs again whole" if plan.is_run_again else _recomputed(graph, solution.schedule)
         if body := plan.body:
             yield f"each micro-batch {_recomputed(body.graph, body.solution.require())}"
         if graph.link and solution.transfers:

@@ -13,10 +13,11 @@ from acsolve.core.errors import BudgetError, InputError
 from acsolve.core.step import Resident
 from acsolve.planning.options import Options
 from acsolve.planning.report import assess, describe_parts
-from acsolve.planning.whole_step import StepPlan
+from acsolve.planning.step_plan import StepPlan
 from acsolve.pytorch import compat
-from acsolve.pytorch.device.resident import Holdings
 from acsolve.pytorch.rehearsal import Rehearsal, lowest_as_compiled, rehearse
+from acsolve.pytorch.runtime.available import free_bytes
+from acsolve.pytorch.runtime.resident import Holdings
 from acsolve.pytorch.step import compile, uncompiled
 
 _PRECISION = 0.02  # a size this close to the largest is not worth another trace
@@ -107,13 +108,16 @@ class _Search:
     ) -> None:
         self.model, self.make_inputs, self.say = model, make_inputs, say
         self.settings, options = request.settings, request.options
-        holdings = Holdings(model, (), options.optimizers, meta_as=device or "cpu")
-        self.device, self.on_meta = holdings.device, any(x.is_meta for x in holdings.weights)
+        holdings = self.holdings = Holdings(model, options.optimizers, meta_as=device or "cpu")
+        self.device, self.on_meta = holdings.device(), any(x.is_meta for x in holdings.weights)
         # With no card, the step is traced with the CPU's kernels, which are much alike in memory.
         absent = self.device.type == "cuda" and not torch.cuda.is_available()
         self.traced_on = torch.device("cpu") if absent else self.device
         cost = "h100" if absent and options.cost == "roofline" else options.cost
-        limit = holdings.resolved(options.limit)
+        limit, (resident, gradients, state) = options.limit, holdings.count((), options.consumed)
+        if limit.size is None:
+            present = 0 if self.on_meta else resident.total - gradients - state
+            limit = replace(limit, size=free_bytes(self.device) + present)
         # As micro-batches, almost any batch would fit, or not, by what divides its size.
         self.options: Options = replace(options, limit=limit, cost=cost, micro_batches=False)
         self.limit = self.options.limit.size or 0
@@ -122,7 +126,7 @@ class _Search:
         fused = options.backend == "inductor"
         self.counts_code = fused and not self.on_meta
         self.factor = _UNCOUNTED_CODE if fused and self.on_meta else 1.0
-        resident = holdings.resident(options.consumed) if limit.whole else Resident()
+        resident = resident if limit.whole else Resident()
         self._require_room(resident)
         self.room = self.limit - resident.total
 
@@ -144,7 +148,7 @@ class _Search:
             start = size
 
     def rows(self, largest: int) -> tuple[Row, ...]:
-        joints = (graph.joint for graph in self.traced[largest].traced if graph.joint)
+        joints = self.traced[largest].joints
         small = sum(len(joint.module.graph.nodes) for joint in joints) <= _FEW_NODES
         rows = []
         for size in sorted({*self.traced, *([largest // 2, largest // 4] * small)} - {0}):
@@ -167,7 +171,8 @@ class _Search:
             low, high = (size, high) if self._needed(size) <= self.limit else (low, size)
             guess = self._crossing(*tried[-2:])
             if high == 1:
-                raise assess(replace(self.lowest[1], limit=self.options.limit)).error()
+                cap = self.limit - self.lowest[1].step.resident.total
+                raise assess(replace(self.lowest[1], limit=self.options.limit, cap=cap)).error()
             close = max(low + 1, low * (1 + _PRECISION))
             if high <= close or (len(tried) > 1 and low + 1 < close > guess >= low):
                 return low
@@ -202,10 +207,9 @@ class _Search:
                 backend=options.backend,
                 device=device,
             )
-            holdings = Holdings(self.model, (args, kwargs), options.optimizers, meta_as=self.device)
             self.traced[size] = replace(
                 rehearsal,
-                resident=holdings.resident(options.consumed),
+                resident=self.holdings.count((args, kwargs), options.consumed).resident,
                 on_card=self.device.type == "cuda",
             )
             self.lowest[size] = self.traced[size].planned(self.options, Limit("peak"))

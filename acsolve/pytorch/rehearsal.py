@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,26 +9,23 @@ import torch
 from acsolve.core.budget import Amount, Limit
 from acsolve.core.errors import InputError
 from acsolve.core.graph import Graph
-from acsolve.core.step import Resident, StepGraph
-from acsolve.planning import one_graph
+from acsolve.core.step import Overhead, Resident
+from acsolve.planning.assignment import Candidates, assign, cap_of
 from acsolve.planning.options import Chunk, Options
-from acsolve.planning.plan import Plan
 from acsolve.planning.report import StepReport, assess
 from acsolve.planning.solving import CachedSolver
-from acsolve.planning.variants import Variant, Variants
-from acsolve.planning.whole_step import StepPlan, plan_step
-from acsolve.pytorch.capture.dynamo import CompiledGraph
-from acsolve.pytorch.capture.fake import trace_on_fakes
+from acsolve.planning.step_plan import StepPlan
 from acsolve.pytorch.capture.joint import Joint
 from acsolve.pytorch.capture.variants import variants_of
-from acsolve.pytorch.codegen.build import Builder
 from acsolve.pytorch.costs import models
-from acsolve.pytorch.cuda import workspaces
-from acsolve.pytorch.device.resident import Holdings
-from acsolve.pytorch.driver import plan_cache, step_graph
 from acsolve.pytorch.fx import roles
+from acsolve.pytorch.runtime.driver import Driver
+from acsolve.pytorch.runtime.outcome import Outcome, TracedVisit
+from acsolve.pytorch.runtime.regions import Means, plan_cache
+from acsolve.pytorch.runtime.resident import Holdings
+from acsolve.pytorch.runtime.room import CAUTION
 from acsolve.pytorch.step import uncompiled
-from acsolve.solvers.protocol import Solver
+from acsolve.solvers.protocol import Solver, check_choice
 
 
 def capture(
@@ -65,17 +61,20 @@ def capture_all(
 class Rehearsal:
     """A traced step, which can be planned as `compile` would plan it, any number of times."""
 
-    step: StepGraph
-    traced: Sequence[CompiledGraph]
+    outcome: Outcome
     options: Options
     resident: Resident  # what `memory=` counts beside the step
     on_card: bool = False  # whether it is for a CUDA card, even if it was traced on the CPU
 
     @property
+    def joints(self) -> list[Joint]:
+        regions = dict.fromkeys(visit.region for visit in self.outcome.route)
+        return [region.joint for region in regions if region.joint]
+
+    @property
     def graphs(self) -> list[Graph]:
         """The graphs that train."""
-        joints = (graph.joint for graph in self.traced)
-        return [joint.ranged_graph() for joint in joints if joint and joint.origin.trains]
+        return [joint.ranged_graph() for joint in self.joints if joint.origin.trains]
 
     def plan(
         self,
@@ -101,14 +100,25 @@ class Rehearsal:
 
     def planned(self, options: Options, limit: Limit | None = None) -> StepPlan:
         """The plans that `options` ask for, or those of the same variants under another `limit`."""
-        step = replace(self.step, resident=self.resident) if options.limit.whole else self.step
-        graphs = [
-            _variants(graph.joint, options, self.on_card) if graph.joint else graph.plan.variants
-            for graph in self.traced
-            if graph.plan
-        ]
-        solver = CachedSolver(options, plan_cache())
-        return plan_step(step, graphs, limit or options.limit, solver.solve)
+        whole, limit = options.limit.whole, limit or options.limit
+        on_card = self.on_card or any(roles.only_card(joint.module.graph) for joint in self.joints)
+        outcome = replace(
+            self.outcome,
+            limit=options.limit,
+            resident=self.resident if whole else Resident(),
+            overhead=CAUTION.foreseen if on_card and limit.kind == "peak" else Overhead(),
+            reserves_gradients=whole,
+        )
+        step, graphs, visits = outcome.candidates()
+        for index, visit in enumerate(visits):
+            if isinstance(visit, TracedVisit) and (joint := visit.region.joint):
+                # As in a first call, when no weight has a `.grad` yet.
+                freed = frozenset(joint.origin.parameters if whole or options.consumed else ())
+                graphs[index] = Candidates(
+                    variants_of(joint, options, joint.shapes.traced, freed=freed)
+                )
+        solve = CachedSolver(options, plan_cache()).solve
+        return assign(step, graphs, limit, cap_of(step, graphs, limit), solve)
 
 
 def rehearse(
@@ -121,24 +131,18 @@ def rehearse(
 ) -> Rehearsal:
     """Trace a step. Meta tensors stand for ones on `device`, so that real kernels are chosen."""
     models.check(cost)
+    check_choice("backend", backend, ("inductor", "aot_eager"))
     model = uncompiled(model)
     options = Options(Limit("peak"), cost=cost, chunk=False, backend=backend)
-    builder = Builder(options, goal="trace")
-
-    def plain(joint: Joint) -> Plan:
-        return Plan.plain(variants_of(joint, options, joint.shapes.traced), Variant())
-
-    compile_graph = partial(builder.build, choose=plain)
+    driver = Driver(model, options, {}, [], {"dynamic": False}, goal="trace")
     with torch.enable_grad():
-        traced, step = trace_on_fakes(
-            model, inputs, kwargs or {}, compile_graph, device, dynamic=False
-        )
-    if not any(graph.joint and graph.joint.origin.trains for graph in traced):
-        causes = (cause for graph in traced if graph.plan for cause in graph.plan.warnings)
+        outcome = driver.rehearse(Means.WHOLE, inputs, kwargs or {}, device)
+    resident = Holdings(model, meta_as=device).count((inputs, kwargs), consumed=False).resident
+    if not (rehearsal := Rehearsal(outcome, options, resident)).graphs:
+        causes = (cause for visit in outcome.route for cause in visit.plan.warnings)
         cause = next(causes, "no result of a compiled graph needs a gradient")
         raise InputError(f"the step has no training graph: {cause}")
-    holdings = Holdings(model, (inputs, kwargs), (), meta_as=device)
-    return Rehearsal(step_graph(step, traced), traced, options, holdings.resident(consumed=False))
+    return rehearsal
 
 
 def lowest_as_compiled(
@@ -149,27 +153,6 @@ def lowest_as_compiled(
     settings: dict[str, Any],
 ) -> StepPlan:
     """The step's lowest plans, with Inductor's code for them generated and counted."""
-    builder, solve = Builder(options, settings, "count"), CachedSolver(options, plan_cache()).solve
-
-    def lowest(joint: Joint) -> Plan:
-        variants = _variants(joint, options)
-        if joint.origin.whole:
-            return one_graph.lowest(variants, solve)
-        return one_graph.holding_least(variants, options.limit, solve)
-
+    driver = Driver(model, options, settings, [], {"dynamic": False}, goal="count")
     with torch.enable_grad():
-        compile_graph = partial(builder.build, choose=lowest)
-        traced, step = trace_on_fakes(model, args, kwargs, compile_graph, dynamic=False)
-    plans = tuple(graph.plan for graph in traced if graph.plan)
-    return StepPlan(step_graph(step, traced), plans, options.limit)
-
-
-def _variants(joint: Joint, options: Options, on_card: bool = False) -> Variants:
-    """As in a first call, when no weight has a `.grad` yet."""
-    freed = frozenset(joint.origin.parameters if options.limit.whole or options.consumed else ())
-    variants = variants_of(joint, options, joint.shapes.traced, freed=freed)
-    # Whether cuBLAS's workspaces exist when the step runs is unknown, so all of them count.
-    capped_on_cuda = options.limit.kind == "peak" and (
-        on_card or roles.only_card(joint.module.graph)
-    )
-    return replace(variants, workspaces=workspaces.MOST_BYTES) if capped_on_cuda else variants
+        return driver.rehearse(Means.WHOLE, args, kwargs).as_run()

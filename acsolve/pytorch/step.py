@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -16,19 +15,19 @@ from torch import nn
 from acsolve.core.budget import Amount, Limit
 from acsolve.core.errors import InputError, PlanWarning
 from acsolve.planning.options import Chunk, Offload, Options
-from acsolve.pytorch import compat, notes, progress
-from acsolve.pytorch.blocks import finding
-from acsolve.pytorch.blocks.driver import BlockDriver
+from acsolve.pytorch import compat, progress
 from acsolve.pytorch.capture import dynamic
-from acsolve.pytorch.codegen.inductor.compat import settings
 from acsolve.pytorch.costs import models
 from acsolve.pytorch.costs.models import Cost
-from acsolve.pytorch.device.optimizer import optimizers_in
-from acsolve.pytorch.driver import Driver
+from acsolve.pytorch.regions import finding
+from acsolve.pytorch.runtime import notes
+from acsolve.pytorch.runtime.attach import enabled_step
+from acsolve.pytorch.runtime.compat import CALL
+from acsolve.pytorch.runtime.driver import Driver
+from acsolve.pytorch.runtime.optimizer import optimizers_in
 from acsolve.solvers.protocol import Solver
 
-# Steps that release 0.1.0 pickled look for their options under this name.
-sys.modules["acsolve.pytorch.planning.options"] = sys.modules[Options.__module__]
+PICKLE_FORMAT = 2
 
 
 def compile(
@@ -49,7 +48,7 @@ def compile(
     offload: Amount | None = None,
     offload_to: str | os.PathLike[str] | None = None,
     offload_bandwidth: Amount | None = None,
-    blocks: Any = False,
+    blocks: Any = None,
     **keywords: Any,
 ) -> Any:
     """Like `torch.compile`, with the fastest plan for a training step that fits a limit.
@@ -73,13 +72,22 @@ def compile(
         effort: Scales the solver's work, which repeats exactly.
         time_limit: Seconds for each search, in place of `effort`.
         largest: The largest shape of each tensor input, so that one plan serves all up to it.
-        backend: "inductor" or "aot_eager".
-        blocks: "auto", or classes of modules, to compile each distinct repeated block once.
+        backend: "inductor", "aot_eager", "eager", which traces nothing, or "auto", which traces
+            only if nothing else fits.
+        blocks: "auto", or classes of modules, to plan the step block by block. That is the default
+            with "eager" and "auto".
         **keywords: Passed on to `torch.compile`.
 
     The first call raises `BudgetError` if no plan fits.
     """
+    given = {name: value for name, value in locals().items() if name not in ("model", "keywords")}
+    given |= keywords
     models.check(cost)
+    blocks = (
+        ("auto" if backend in ("auto", "eager") and not offload else False)
+        if blocks is None
+        else blocks
+    )
     limit, optimizers = Limit.parse(budget, peak, memory), optimizers_in(optimizer)
     far = Offload.parse(offload, offload_to, offload_bandwidth)
     if far and blocks:
@@ -93,26 +101,64 @@ def compile(
     request = Request(
         options,
         dynamic.shapes_of(largest),
-        settings(mode, patches),
+        compat.inductor_settings(mode, patches),
         keywords,
         finding.checked(blocks),
+        given,
     )
     return request if model is None else request(model)
 
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `compile`, which are all that a step pickles besides its model."""
+    """The arguments of `compile`, checked."""
 
     options: Options
     largest: list[tuple[int, ...]] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     keywords: dict[str, Any] = field(default_factory=dict)
     blocks: finding.Blocks = False
+    given: dict[str, Any] = field(default_factory=dict)  # as the user wrote them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return request_from, (PICKLE_FORMAT, self.given)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(request_from(1, state)))
 
     def __call__(self, model: Callable[..., Any]) -> Any:
         model = uncompiled(model)
-        return StepModule(model, self) if isinstance(model, nn.Module) else Step(model, self)
+        step = StepModule(model, self) if isinstance(model, nn.Module) else Step(model, self)
+        step_of(step).driver  # noqa: B018  # it checks the request against the model
+        return step
+
+
+def request_from(version: int, stored: dict[str, Any]) -> Request:
+    """A pickled request. It holds the keywords of `compile`, where format 1 held them parsed."""
+    if version > PICKLE_FORMAT:
+        raise InputError(f"this model was pickled by a later acsolve, in format {version}")
+    if version == 1:
+        options, limit = vars(stored["options"]), stored["options"].limit
+        name = "memory" if limit.whole else limit.kind
+        amount = (
+            f"{limit.size}B" if limit.size is not None else limit.fraction and float(limit.fraction)
+        )
+        far, plain = (
+            options.get("offload"),
+            ("solver", "cost", "chunk", "effort", "time_limit", "backend", "gradients"),
+        )
+        stored = {
+            name: ("auto" if limit.whole else "min") if amount is None else amount,
+            **{key: options[key] for key in plain if key in options},
+            "optimizer": options.get("optimizers") or None,
+            **({"offload": f"{far.capacity}B", "offload_to": far.folder} if far else {}),
+            "offload_bandwidth": far and far.bandwidth and f"{far.bandwidth}B",
+            "largest": stored["largest"] or None,
+            "options": stored["settings"] or None,
+            "blocks": stored.get("blocks", False),
+            **{key: value for key, value in stored["keywords"].items() if key != "defer_logits"},
+        }
+    return compile(**stored)  # type: ignore[no-any-return]
 
 
 class Step:
@@ -121,10 +167,13 @@ class Step:
     def __init__(self, model: Callable[..., Any], request: Request) -> None:
         functools.update_wrapper(self, getattr(model, "forward", model), updated=())
         self.model, self.request, self.calls = model, request, 0
+
+    @functools.cached_property
+    def driver(self) -> Driver:
+        """Not made at once, since a model that is being unpickled has no attributes yet."""
+        request = self.request
         asked = (request.options, request.settings, request.largest, request.keywords)
-        self.driver = (
-            BlockDriver(model, request.blocks, *asked) if request.blocks else Driver(model, *asked)
-        )
+        return Driver(self.model, *asked, request.blocks)
 
     # An outer torch.compile would otherwise take the model over.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -170,8 +219,9 @@ class StepModule(compat.OptimizedModule):
 def step_of(compiled: object) -> Step:
     """The step in what `compile` returned, which may since have been wrapped, as by DDP."""
     holders = list(compiled.modules()) if isinstance(compiled, nn.Module) else []
-    found = (vars(holder).get("_acsolve_step") for holder in holders)
-    step = next(filter(None, found), getattr(compiled, "__func__", compiled))
+    held = (vars(holder).get(name) for holder in holders for name in ("_acsolve_step", CALL))
+    steps = (x for x in (*held, *map(enabled_step, holders)) if isinstance(x, Step))
+    step = next(steps, getattr(compiled, "__func__", compiled))
     if not isinstance(step, Step):
         kind = type(compiled).__name__
         raise InputError(

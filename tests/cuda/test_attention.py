@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from acsolve.pytorch.cuda.arena import Arena
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.pytorch.costs import probe
-from acsolve.pytorch.cuda.arena import Arena
 from acsolve.pytorch.explain import report
 from acsolve.pytorch.fx.nodes import arguments, op_name
 from acsolve.pytorch.rewrites import masks

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.pytorch.explain import report
 from experiments import card
 

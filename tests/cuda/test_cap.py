@@ -7,13 +7,13 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+from acsolve.pytorch.cuda.arena import arena_of
 from torch import nn
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.pytorch.backend import named_backend
-from acsolve.pytorch.codegen.loops import _add_product
-from acsolve.pytorch.cuda.arena import arena_of
+from acsolve.pytorch.executors.loops import add_product
 from acsolve.pytorch.explain import report
 from experiments import card
 
@@ -219,8 +219,8 @@ def test_dropout_in_a_graph_on_two_cards_is_not_replayed():
 def test_a_chunked_loss_sums_its_16_bit_products_with_no_temporary():
     left, right = (torch.randn(n, 512, device="cuda").bfloat16() for n in (8192, 1024))
     total = torch.full((8192, 1024), torch.nan, device="cuda")
-    _add_product(total, True, left, right.T)
-    assert card.peaks(lambda: _add_product(total, False, left, right.T)).allocated == 0
+    add_product(total, True, left, right.T)
+    assert card.peaks(lambda: add_product(total, False, left, right.T)).allocated == 0
     if not card.IS_NULL:
         wanted = 2 * left.double() @ right.double().T
         torch.testing.assert_close(total.double(), wanted, rtol=1e-4, atol=1e-3)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.core.roofline import PRESETS
 from acsolve.pytorch.costs import formulas, models, probe
 from acsolve.pytorch.costs.kernel import Kernel

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.pytorch.explain import report
 from experiments import card
 

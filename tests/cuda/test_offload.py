@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.pytorch.explain import report
 from acsolve.pytorch.fx.values import tensors
 from acsolve.pytorch.offload import ops

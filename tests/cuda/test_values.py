@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 import acsolve
-from acsolve.core.allocator import MIB
+from acsolve.core.budget import MIB
 from acsolve.pytorch.check import measure
 from acsolve.pytorch.explain import report
 from acsolve.trials import models

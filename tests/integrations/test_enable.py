@@ -9,8 +9,8 @@ from torch import nn
 
 import acsolve
 from acsolve.pytorch import progress
-from acsolve.pytorch.deferred import Deferred
 from acsolve.pytorch.explain import report
+from acsolve.pytorch.regions.deferred import Deferred
 from tests.integrations.models import (
     LOGITS_BYTES,
     TOKENS,

@@ -42,7 +42,8 @@ def trained(script, folder, capped, **settings):
 
 
 def recomputes(model):
-    reports = step_of(model).driver.reports
+    driver = step_of(model).driver
+    reports = [driver.report, *driver.planner.reports]
     return any(plan.solution.extra_cost for report in reports for plan in report.plans)
 
 

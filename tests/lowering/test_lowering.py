@@ -9,8 +9,8 @@ from acsolve.core.schedule import plain_schedule
 from acsolve.planning.variants import Variant
 from acsolve.pytorch import compat
 from acsolve.pytorch.capture.joint import Joint, Origin
-from acsolve.pytorch.codegen.emit import emit
 from acsolve.pytorch.costs.pricing import Pricing
+from acsolve.pytorch.executors.emit import emit
 from acsolve.pytorch.extraction.extract import plain_graph, work_of
 from acsolve.pytorch.rewrites.loops.loop import chunk_loop
 

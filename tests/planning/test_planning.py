@@ -10,11 +10,11 @@ import pytest
 from acsolve import Buffer, Graph, Link, Op, simulate, solve
 from acsolve.core.budget import Limit
 from acsolve.core.step import Call, Ports, Shared, StepGraph
+from acsolve.planning.assignment import Candidates, assign, cap_of
 from acsolve.planning.options import Options
 from acsolve.planning.report import assess
 from acsolve.planning.solving import CachedSolver
 from acsolve.planning.variants import Offer, Region, Splits, Variant, Variants
-from acsolve.planning.whole_step import corrected, plan_step
 
 SOLVE = CachedSolver(Options(Limit("peak"), effort=0.3)).solve
 
@@ -44,7 +44,8 @@ def in_a_row(*graphs):
 
 
 def planned(step, graphs, peak):
-    return plan_step(step, graphs, Limit.parse(peak=peak), SOLVE)
+    graphs, limit = [Candidates(graph) for graph in graphs], Limit.parse(peak=peak)
+    return assign(step, graphs, limit, cap_of(step, graphs, limit), SOLVE)
 
 
 def test_planning_loads_no_torch():
@@ -87,20 +88,18 @@ def test_a_compilers_margin_is_no_part_of_the_bound():
     assert report.lower_bound <= best.extra_cost + 1e-12 < report.extra_cost
 
 
-def test_code_that_takes_more_than_its_plan_gets_a_lower_one():
+def test_a_step_is_judged_by_what_its_code_takes():
     step = planned(StepGraph(), [variants(8)], 700)
     [plan] = step.plans
     greedy = replace(plan.graph, ops=tuple(replace(op, scratch=90) for op in plan.graph.ops))
-    step = step.with_plan(0, replace(plan, compiled=plan.predicted._replace(graph=greedy)))
+    step = step.with_plans([replace(plan, compiled=plan.predicted._replace(graph=greedy))])
     assert step.excess() == 90
-    assert corrected(step, 0, 90, 1, SOLVE).solution.peak_bytes <= 610
-    assert corrected(step, 0, 90, 99, SOLVE).share is None
 
 
 def test_a_refusal_says_what_fills_the_peak_and_what_was_declined():
     graphs = [variants(4, declined=("the loss is not chunked",)), variants(2)]
     message = str(assess(planned(in_a_row(0, 1), graphs, 101)).error())
-    assert "of 2 graphs" in message and "B of activations" in message
+    assert "the lowest is" in message and "B of activations" in message
     assert "the loss is not chunked" in message
 
 

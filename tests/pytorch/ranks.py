@@ -114,7 +114,6 @@ def main(rank, store):
         seen[name] = {
             "error": float((found - wanted).norm() / wanted.norm()),
             "same_collectives": calls == their_calls != [],
-            "schedules": [plan.solution.schedule for plan in report(step).plans],
             "extra_cost": report(step).extra_cost,
             "within_cap": "peak" not in str(report(step).limit) or peak_of(step, model, x) <= cap,
         }

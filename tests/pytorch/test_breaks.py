@@ -1,7 +1,5 @@
 """Steps with graph breaks, in the places where training scripts put them."""
 
-import pickle
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -156,10 +154,3 @@ def test_a_fault_of_acsolves_own_is_no_note(monkeypatch):
     model, x = tower(depth=1)
     with pytest.raises(Exception, match="TypeError"):
         planned(model, peak="1GiB")(x)
-
-
-def test_a_step_that_the_first_release_pickled_still_runs():
-    step = planned(nn.Linear(4, 4), peak="1MB")
-    old = pickle.dumps(step, 0).replace(b"acsolve.planning.", b"acsolve.pytorch.planning.")
-    x = torch.randn(2, 4)
-    assert torch.equal(pickle.loads(old)(x), step(x))

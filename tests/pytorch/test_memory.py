@@ -8,9 +8,9 @@ from torch import optim
 
 import acsolve
 from acsolve.pytorch.check import measure
-from acsolve.pytorch.device.available import host_free_bytes
-from acsolve.pytorch.device.optimizer import needs_of
 from acsolve.pytorch.explain import report
+from acsolve.pytorch.runtime.available import host_free_bytes
+from acsolve.pytorch.runtime.optimizer import needs_of
 from tests.pytorch.helpers import planned, tower
 
 
@@ -113,7 +113,7 @@ def test_a_refusal_names_the_parts_and_its_figure_is_met(name, rows, part):
 
 
 def test_auto_takes_what_the_device_can_give(monkeypatch):
-    monkeypatch.setattr("acsolve.pytorch.device.resident.free_bytes", lambda device: 1_000_000)
+    monkeypatch.setattr("acsolve.pytorch.runtime.limits.free_bytes", lambda device: 1_000_000)
     model, x = tower(rows=2048)
     step = planned(model, memory="auto")
     step(x).backward()

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 
-def test_ranks_agree_on_a_plan_and_train_like_eager(tmp_path):
+def test_ranks_with_plans_of_their_own_train_like_eager(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", "tests.pytorch.ranks"]
     logs = [tmp_path / f"{rank}.log" for rank in range(2)]
@@ -33,4 +33,3 @@ def test_ranks_agree_on_a_plan_and_train_like_eager(tmp_path):
         for seen in (large[name], small[name]):
             assert seen["error"] < 1e-5, name
             assert seen["same_collectives"] and seen["within_cap"] and seen["extra_cost"] > 0, name
-        assert large[name]["schedules"] == small[name]["schedules"], name

@@ -5,7 +5,7 @@ import torch
 
 import acsolve
 from acsolve.core.schedule import plain_schedule
-from acsolve.pytorch.codegen import build
+from acsolve.pytorch.executors import build
 from acsolve.pytorch.fx import roles
 from tests.pytorch.helpers import planned, tower
 from tests.pytorch.programs import Program

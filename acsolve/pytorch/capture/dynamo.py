@@ -1,58 +1,49 @@
-"""The back end that Dynamo calls for each graph, and the record of the call that is running."""
+"""The back end that Dynamo calls for each graph, and what Dynamo knows of that graph."""
 
 import functools
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from itertools import takewhile
-from types import CodeType, FrameType
+from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from acsolve.core.errors import AcsolveError, InputError
-from acsolve.planning.plan import Plan
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.call import CallTrace
-from acsolve.pytorch.capture.joint import Joint, Origin
-from acsolve.pytorch.capture.logits import deferring_logits
+from acsolve.pytorch.capture.logits import ancestors, deferring_logits
 
 Code = Callable[..., Any]
 
 
-@dataclass(frozen=True, eq=False)
-class CompiledGraph:
-    """One graph of a step, ready to run. It has no plan if the limit does not concern it."""
-
-    code: Code
-    plan: Plan | None = None
-    joint: Joint | None = None  # None if it cannot be planned, and so saves what eager saves
-    # Where the tensors at its plan's ports are among its arguments and its results; -1 if not.
-    places: tuple[int, ...] = ()
-    result_places: tuple[int, ...] = ()
-    card: torch.device | None = None  # its CUDA device, if it has exactly one
-    # By place, the bytes of each gradient that its plan has no room to keep.
-    freed: Mapping[int, int] = field(default_factory=dict)
-    halves: Sequence[Any] = ()  # Inductor's code, which `dry_run` can count at other sizes
-
-
-CompileGraph = Callable[[fx.GraphModule, Sequence[Any], Origin], CompiledGraph]
-Admit = Callable[
-    [CallTrace, Sequence[Any]], None
-]  # called with a graph's arguments, before it runs
-
-
 @dataclass(frozen=True)
-class _Running:
-    trace: CallTrace
-    frame: FrameType  # every frame of the step lies inside this one
-    admit: Admit
+class Origin:
+    """What Dynamo knows of a graph, and AOTAutograd does not pass on."""
+
+    name: str = "graph"
+    whole: bool = True  # whether the graph is all of the step
+    parameters: Mapping[int, str] = field(default_factory=dict)  # by place among the inputs
+    trains: bool = True  # whether it has a backward
+    stops_at_mask: bool = False  # whether it begins the step, and breaks at `x[mask]`
+    is_block: bool = False
+
+    def as_block(self, name: str) -> "Origin":
+        return replace(self, name=name, whole=False, is_block=True)
 
 
-_running: ContextVar[_Running | None] = ContextVar("running", default=None)
+class Declined(Exception):
+    """A graph that is better run eagerly."""
+
+
+CompileGraph = Callable[[fx.GraphModule, Sequence[Any], Origin], Code]
+
+_outermost: ContextVar[FrameType | None] = ContextVar("outermost", default=None)  # a step's frame
+_copies = count()
 
 
 @dataclass(eq=False)
@@ -61,26 +52,14 @@ class Backend:
 
     compile_graph: CompileGraph
     entry: CodeType | None = None  # the step's outermost function, if it is known
-    defer_logits: bool = False
+    defers: Callable[[int], bool] = lambda size: False  # whether to defer logits of that many bytes
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
         if any(isinstance(x, Tensor) and x.is_meta for x in inputs):
             raise InputError("a step on the meta device cannot run: plan it with acsolve.capture")
-        restoring = deferring_logits(module) if self.defer_logits else lambda code: code
-        graph = self.compile_graph(module, inputs, self._origin(module, inputs))
-
-        def run(*arguments: Any) -> Any:
-            running = _running.get()
-            # DDP runs a graph while it compiles the next.
-            if running is None or graph.plan is None or compat.is_tracing():
-                return graph.code(*arguments)
-            running.trace.enter(graph, at_places(arguments, graph.places))
-            running.admit(running.trace, arguments)
-            results = graph.code(*arguments)
-            running.trace.leave(at_places(results, graph.result_places))
-            return results
-
-        return restoring(run)
+        restoring = deferring_logits(module, self.defers)
+        code = self.compile_graph(module, inputs, self._origin(module, inputs))
+        return restoring(lambda *arguments: code(*arguments))
 
     def __deepcopy__(self, memo: object) -> "Backend":
         """Lightning wraps `torch.compile` and copies its keywords, which would copy the step."""
@@ -91,40 +70,58 @@ class Backend:
         outermost = not resumes(code) and (self.entry is None or _is_outermost(code, self.entry))
         pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
         parameters = {i: compat.input_source(node) for i, (node, x) in pairs if _is_parameter(x)}
-        name = "forward" if code is compat.WRAPPER_CODE else code.co_name
-        name, at_mask = name.removeprefix("torch_dynamo_"), compat.breaks_at_mask(module)
-        return Origin(name, complete and outermost, parameters, stops_at_mask=at_mask and outermost)
+        wraps = code is compat.WRAPPER_CODE or code.co_filename == __file__
+        name = "forward" if wraps else code.co_name.removeprefix("torch_dynamo_")
+        at_mask = compat.breaks_at_mask(module) and outermost
+        return Origin(name, complete and outermost, parameters, stops_at_mask=at_mask)
 
 
 def compiled_with(
     compile_graph: CompileGraph,
     model: Code,
-    defer_logits: bool = False,
+    defers: Callable[[int], bool] = lambda size: False,
     **keywords: Any,
 ) -> Code:
     """`torch.compile`, sharing no code and no limit on recompiles with any other use of it."""
-    backend = Backend(compile_graph, _entry_of(model), defer_logits)
+    backend = Backend(compile_graph, _entry_of(model), defers)
     return torch.compile(model, backend=backend, **compat.separate_recompiles() | keywords)
 
 
-def traced_call(
-    compiled: Code,
-    trace: CallTrace,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    admit: Admit = lambda trace, arguments: None,
-) -> Any:
-    """Call a compiled step, noting its graphs in `trace`. `admit` may stop each before it runs."""
-    token = _running.set(_Running(trace, sys._getframe(), admit))
+def calling() -> Code:
+    """A new function that calls a method. Dynamo remembers by its name which sizes vary."""
+    code = _call.__code__.replace(co_name=f"call_{next(_copies)}")
+    return FunctionType(code, _call.__globals__)
+
+
+def _call(function: Code, self: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo names the module's layers from `self`."""
+    return function(*args, **kwargs) if self is None else function(self, *args, **kwargs)
+
+
+def traced_call(compiled: Code, traces_masks: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a compiled step. With `traces_masks`, `x[mask]` does not break its graph."""
+    token = _outermost.set(sys._getframe())
     try:
-        with compat.room_to_recompile():
+        with compat.tracing_steps(), compat.tracing_masks() if traces_masks else nullcontext():
             return compiled(*args, **kwargs)
     except compat.TorchDynamoException as error:
         if isinstance(cause := getattr(error, "inner_exception", None), AcsolveError):
             raise cause.with_traceback(None) from None
         raise
     finally:
-        _running.reset(token)
+        _outermost.reset(token)
+
+
+def inner_results(module: fx.GraphModule) -> list[int]:
+    """The places of the differentiable results from which the graph computes another."""
+    results: Any = module.graph.output_node().args[0]
+    values: dict[fx.Node, Any] = {
+        x: x.meta.get("example_value") for x in results if isinstance(x, fx.Node)
+    }
+    trained = [x for x, value in values.items() if getattr(value, "requires_grad", False)]
+    behind = ancestors([given for x in trained for given in x.all_input_nodes])
+    inner = {x for x in trained if x in behind and x.op != "placeholder"}
+    return [place for place, x in enumerate(results) if x in inner and values[x].dim()]
 
 
 def resumes(code: CodeType) -> bool:
@@ -144,7 +141,7 @@ def _entry_of(model: Code) -> CodeType:
 def _is_outermost(code: CodeType, entry: CodeType) -> bool:
     """A decorator's code may be the entry and an inner frame's too, so look for a caller."""
     starts = {(start.co_filename, start.co_firstlineno) for start in (entry, compat.WRAPPER_CODE)}
-    step = getattr(_running.get(), "frame", None)
+    step = _outermost.get()
     frames = takewhile(lambda frame: frame is not step, (f for f, _ in traceback.walk_stack(None)))
     callers = (frame.f_code for frame in frames)
     nested = any((c.co_filename, c.co_firstlineno) in starts or resumes(c) for c in callers)
@@ -154,7 +151,3 @@ def _is_outermost(code: CodeType, entry: CodeType) -> bool:
 def _is_parameter(value: object) -> bool:
     trained = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
     return trained or isinstance(value, nn.Parameter)
-
-
-def at_places(values: Sequence[Any], places: tuple[int, ...]) -> list[Any]:
-    return [None if place < 0 else values[place] for place in places]

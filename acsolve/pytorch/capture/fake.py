@@ -1,4 +1,4 @@
-"""Trace a step on fake tensors, which takes no memory and changes nothing."""
+"""Run a step on fake tensors, which takes no memory and changes nothing."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,35 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from acsolve.core.errors import InputError
-from acsolve.core.step import StepGraph
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.call import CallTrace
-from acsolve.pytorch.capture.dynamo import CompiledGraph, CompileGraph, compiled_with, traced_call
 from acsolve.pytorch.capture.reach import holders
-from acsolve.pytorch.gradients.compat import accumulation_hooks
 
 # How PyTorch refuses to give a fake tensor's memory to numpy or to C.
 _READS_DATA = re.compile(r"numpy\(\) is not supported|data pointer")
 
 
-def trace_on_fakes(
-    model: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    compile_graph: CompileGraph,
-    device: str = "cpu",
-    **keywords: Any,
-) -> tuple[list[CompiledGraph], StepGraph]:
-    """The step's distinct graphs and its calls to them. Meta tensors stand for ones on `device`."""
+@contextmanager
+def on_fakes(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], device: str = "cpu"
+) -> Iterator[tuple[Sequence[Any], dict[str, Any]]]:
+    """Inside, the model has fake weights, and these are its fake arguments.
+
+    Meta tensors stand for ones on `device`.
+    """
     given = tensors_of_step(model, (args, kwargs))
     mode = compat.detect_fake_mode(given) or compat.FakeTensorMode(allow_non_fake_inputs=True)
     fakes = {id(x): _fake(x, mode, device) for x in given}
-    args, kwargs = compat.tree_map_only(Tensor, lambda x: fakes[id(x)], (args, kwargs))
-    compiled = compiled_with(compile_graph, model, **keywords)
     try:
         with _standing_in(model, fakes), mode:
-            trace = CallTrace((model, args, kwargs))
-            step = trace.finished(traced_call(compiled, trace, args, kwargs))
+            yield compat.tree_map_only(Tensor, lambda x: fakes[id(x)], (args, kwargs))
     except RuntimeError as error:
         if not (isinstance(error, compat.NEEDS_DATA) or _READS_DATA.search(str(error))):
             raise
@@ -45,7 +37,6 @@ def trace_on_fakes(
         raise InputError(
             f"the step reads a tensor's data ({cause}), so it can be compiled but not captured"
         ) from None
-    return list(dict.fromkeys(trace.graphs)), step
 
 
 def tensors_of_step(model: object, arguments: object) -> list[Tensor]:
@@ -67,7 +58,7 @@ def _fake(tensor: Tensor, mode: compat.FakeTensorMode, meta_as: str) -> Tensor:
             return fake.clone()
         # These decide what becomes of its gradient. A fake tensor's hooks never run.
         fake.grad = None if tensor.grad is None else torch.empty_like(fake)
-        for hook in accumulation_hooks(tensor).values():
+        for hook in compat.accumulation_hooks(tensor).values():
             fake.register_post_accumulate_grad_hook(hook)
         return fake
 

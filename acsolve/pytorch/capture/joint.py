@@ -12,6 +12,7 @@ from acsolve.core.graph import Graph
 from acsolve.lowering.facts import Work
 from acsolve.planning.variants import Variant
 from acsolve.pytorch import compat
+from acsolve.pytorch.capture.dynamo import Origin
 from acsolve.pytorch.costs.models import Cost
 from acsolve.pytorch.costs.pricing import Pricing
 from acsolve.pytorch.extraction.extract import Extraction, extract
@@ -29,17 +30,6 @@ from acsolve.solvers import flow
 
 T = TypeVar("T")
 PLAIN = Variant()
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What Dynamo knows of a graph, and AOTAutograd does not pass on."""
-
-    name: str = "graph"
-    whole: bool = True  # whether the graph is all of the step
-    parameters: Mapping[int, str] = field(default_factory=dict)  # by place among the inputs
-    trains: bool = True  # whether it has a backward
-    stops_at_mask: bool = False  # whether it begins the step, and breaks at `x[mask]`
 
 
 @dataclass(frozen=True, eq=False)

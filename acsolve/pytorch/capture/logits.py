@@ -9,19 +9,30 @@ from typing import Any
 from torch import Tensor, fx
 
 from acsolve.pytorch import compat
-from acsolve.pytorch.deferred import PURE_OPS, WIDENING, Deferred, Modes, Recipe, inferred, name_of
+from acsolve.pytorch.regions.deferred import WIDENING, deferred_linear
 
 Code = Callable[..., Any]
 
 _PRODUCTS = ("linear", "matmul")
+# What models do to logits between the head and the loss. None draws numbers or changes an operand.
+_PURE = frozenset(
+    ("float", "to", "type_as", "contiguous", "view", "reshape", "flatten", "transpose", "permute")
+) | {"getitem", "mul", "div", "truediv", "add", "tanh"}
 
 
-def deferring_logits(module: fx.GraphModule) -> Callable[[Code], Code]:
-    """Change one of Dynamo's graphs, and give a decorator that restores its results at run time."""
+def deferring_logits(
+    module: fx.GraphModule, defers: Callable[[int], bool]
+) -> Callable[[Code], Code]:
+    """Change one of Dynamo's graphs, and give a decorator that restores its results at run time.
+
+    `defers` says whether logits of that many elements are worth it.
+    """
     graph, output = module.graph, module.graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    losses = _ancestors([x for x in results if _is_tensor(x) and _value(x).dim() == 0])
-    found = {place: _head_of(x) for place, x in enumerate(results) if _is_tensor(x)}
+    losses = ancestors([x for x in results if _is_tensor(x) and _value(x).dim() == 0])
+    found = {
+        place: _head_of(x) for place, x in enumerate(results) if _is_tensor(x) and defers(_size(x))
+    }
     heads = {place: head for place, head in found.items() if head and not losses.isdisjoint(head)}
     if not heads:
         return lambda code: code
@@ -39,8 +50,7 @@ def deferring_logits(module: fx.GraphModule) -> Callable[[Code], Code]:
             known = dict(zip((*arguments, *returned), (*given, *values), strict=True))
             del values[len(staying) :]
             for place, (program, operands) in programs.items():
-                recipe = Recipe(program, tuple(known[x] for x in operands), {}, Modes.now())
-                values.insert(place, Deferred.of(recipe, inferred(recipe)))
+                values.insert(place, program(*(known[x] for x in operands)))
             return values
 
         return run
@@ -50,14 +60,15 @@ def deferring_logits(module: fx.GraphModule) -> Callable[[Code], Code]:
 
 def _head_of(node: fx.Node) -> set[fx.Node] | None:
     """The ops from a widening product to `node`, if all can be run again later."""
-    name, operands = name_of(node.target), list(filter(_is_tensor, node.all_input_nodes))
+    name, operands = _name_of(node), list(filter(_is_tensor, node.all_input_nodes))
     changed = (compat.version_of(_value(x)) for x in (node, *operands) if x.op != "placeholder")
     if node.op not in ("call_function", "call_method") or not operands or any(changed):
         return None
     if name in _PRODUCTS:
-        return {node} if _size(node) >= WIDENING * _size(operands[0]) else None
+        is_layer = len(operands) > 1 and _value(operands[1]).dim() == 2 and not node.kwargs
+        return {node} if is_layer and _size(node) >= WIDENING * _size(operands[0]) else None
     large = [x for x in operands if WIDENING * _size(x) > _size(node)]
-    parts = [_head_of(x) for x in large] if name in PURE_OPS else []
+    parts = [_head_of(x) for x in large] if name in _PURE else []
     return {node}.union(*filter(None, parts)) if parts and all(parts) else None
 
 
@@ -70,20 +81,36 @@ def _program(
     operands, graph = [x for x in read if x not in nodes], fx.Graph()
     copies = {x: graph.placeholder(x.name) for x in operands}
     for node in nodes:
+        op, target = node.op, node.target
+        if _name_of(node) in _PRODUCTS:
+            op, target = "call_function", _linear if _name_of(node) == "linear" else _matmul
         copies[node] = graph.create_node(
-            node.op, node.target, *fx.map_arg((node.args, dict(node.kwargs)), copies.__getitem__)
+            op, target, *fx.map_arg((node.args, dict(node.kwargs)), copies.__getitem__)
         )
     graph.output(copies[result])
     return fx.GraphModule({}, graph).forward, operands
 
 
-def _ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
+def ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
     found = set(nodes)
     while nodes:
         new = set(nodes.pop().all_input_nodes) - found
         found |= new
         nodes += new
     return found
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return deferred_linear(x, weight, bias)
+
+
+def _matmul(x: Tensor, weight: Tensor) -> Tensor:
+    return deferred_linear(x, weight.t())
+
+
+def _name_of(node: fx.Node) -> str:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return name.strip("_") if name.startswith("__") else name
 
 
 def _value(node: fx.Node) -> Any:

@@ -8,8 +8,8 @@ from acsolve.core.step import Ports
 from acsolve.planning.options import Options
 from acsolve.planning.variants import Offer, Region, Splits, Variant, Variants
 from acsolve.pytorch.capture.joint import Joint
+from acsolve.pytorch.executors.gradients.sinks import with_sinks
 from acsolve.pytorch.fx.values import UNBOUNDED_SIZE, Sizes
-from acsolve.pytorch.gradients.sinks import with_sinks
 from acsolve.pytorch.offload.link import with_link
 from acsolve.pytorch.rewrites import REWRITES
 from acsolve.pytorch.rewrites.contract import Rewritten, declining
@@ -72,7 +72,6 @@ def variants_of(
         chunked=chunked,
         declined=declined + masks.declined,
         warnings=tuple(warnings),
-        small_pool=lambda variant: joint.extraction(variant, sizes, probing).small_pool,
         freed=freed,
         splits=_splits(joint, options, sizes, most) if rewrites else None,
         # Even where memory is ample, since a kernel that is told so skips half of its work.

@@ -12,13 +12,12 @@ from acsolve.core.budget import format_bytes
 from acsolve.core.errors import InputError
 from acsolve.planning.options import Options
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.call import history
 from acsolve.pytorch.check import measure
 from acsolve.pytorch.check.compat import stock_compile
 from acsolve.pytorch.check.state import Snapshot
+from acsolve.pytorch.compat import accumulation_hooks
 from acsolve.pytorch.explain import report
-from acsolve.pytorch.gradients.compat import accumulation_hooks
-from acsolve.pytorch.gradients.forms import is_consumed
+from acsolve.pytorch.regions.backward import history
 from acsolve.pytorch.step import step_of
 
 EAGER, STOCK_INDUCTOR = "eager", "stock Inductor"
@@ -108,7 +107,7 @@ def verify(
         usage = measure.observe(lambda: _backward(planned(*args, **kwargs)), state.device)
         plan = report(step)
         capped = plan.limit.kind == "peak" and plan.limit_bytes is not None
-        cap = (plan.limit_bytes or 0) - plan.resident.total * plan.limit.whole if capped else None
+        cap = (plan.limit_bytes or 0) - plan.resident.total if capped else None
 
         def against(name: str, reference: Callable[..., Any]) -> Verification:
             errors = _errors(found, run(reference))
@@ -131,7 +130,7 @@ class _OwnGradients:
     def __init__(self, leaves: list[Tensor], options: Options) -> None:
         self.leaves = leaves
         self.theirs = [(x.grad, dict(accumulation_hooks(x))) for x in leaves]
-        self.consumed = {id(x) for x in leaves if is_consumed(x, options)}
+        self.consumed = {id(x) for x in leaves if options.consumed and accumulation_hooks(x)}
         self.present = {id(x) for x in leaves if options.limit.whole or x.grad is not None}
         self.taken: dict[int, Tensor | None] | None = None
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from acsolve.core.allocator import rounded
 from acsolve.core.errors import InputError
+from acsolve.lowering.facts import rounded
 from acsolve.pytorch import compat
 from acsolve.pytorch.costs.kernel import Kernel
 from acsolve.pytorch.fx.values import Layout

@@ -17,7 +17,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from acsolve.core.allocator import ALIGNMENT, MIB, rounded
+from acsolve.core.budget import MIB
+from acsolve.lowering.facts import CUDA_BLOCK, rounded
 from acsolve.pytorch import compat
 from acsolve.pytorch.costs import custom, formulas, scaling
 from acsolve.pytorch.costs.kernel import Kernel, flops
@@ -184,7 +185,7 @@ def _scratch(kernel: Kernel) -> int:
         after[key] - before[key]
         for key in ("allocation.all.allocated", "requested_bytes.all.allocated")
     )
-    return max(0, int(requested - made + ALIGNMENT * (requests - len(outputs))))
+    return max(0, int(requested - made + CUDA_BLOCK * (requests - len(outputs))))
 
 
 def _time(kernel: Kernel) -> int:
@@ -249,3 +250,8 @@ def _runnable(kernel: Kernel) -> bool:
         return True
     types = {layout.dtype for layout in kernel.inputs}
     return types.isdisjoint((torch.int32, torch.int64)) and "assert" not in name
+
+
+def _ever(device: torch.device, statistic: str) -> int:
+    """How much of one of `torch.cuda.memory_stats` has been allocated so far, freed or not."""
+    return int(torch.cuda.memory_stats_as_nested_dict(device)[statistic]["all"]["allocated"])

@@ -7,7 +7,6 @@ from itertools import starmap
 import torch
 from torch import fx
 
-from acsolve.core import allocator
 from acsolve.core.graph import Graph
 from acsolve.core.schedule import Schedule
 from acsolve.core.simulate import simulate
@@ -46,7 +45,6 @@ class Extraction:
     overwrites: Mapping[fx.Node, int] = field(default_factory=dict)  # see `rewrites.in_place`
     # For each loop over micro-batches: its body, that body's plan, and the most rows in a round.
     bodies: Mapping[fx.Node, tuple["Extraction", Schedule, int]] = field(default_factory=dict)
-    small_pool: int = 0  # on CUDA, the bytes of the pages for the small tensors inside any one op
 
     @property
     def scratch(self) -> dict[fx.Node, int]:
@@ -64,8 +62,7 @@ class Extraction:
             index, cost = self.nodes.index(node), self.lowering.cost(self.facts[node], work)
             ops[index] = replace(ops[index], cost=cost, scratch=work.scratch, flops=work.flops)
         graph = replace(self.graph, ops=tuple(ops))
-        pages = max(self.small_pool, *(work.small_pool for work in loops.values()))
-        return replace(self, graph=graph, counts=counts, small_pool=pages)
+        return replace(self, graph=graph, counts=counts)
 
     def with_body(
         self, loop: fx.Node, body: "Extraction", schedule: Schedule, rows: int
@@ -74,17 +71,16 @@ class Extraction:
         ops, index = list(self.graph.ops), self.nodes.index(loop)
         # A loop with a condition seldom runs, so it needs room but is taken to cost nothing.
         rounds = 0 if compat.argument(loop, "only_if") else self.counts[loop]
-        executed, device = [body.graph.ops[op] for op in schedule], main_device(body.joint)
+        executed = [body.graph.ops[op] for op in schedule]
         ops[index] = replace(
             ops[index],
             cost=ops[index].cost + rounds * sum(op.cost for op in executed),
             flops=rounds * sum(op.flops for op in executed),
-            scratch=span(body.graph, device, schedule),
+            scratch=simulate(body.graph, schedule).peak_bytes,
         )
         graph = replace(self.graph, ops=tuple(ops))
-        pages = max(self.small_pool, body.small_pool + _small_pool(body.graph, device, schedule))
         bodies = {**self.bodies, loop: (body, schedule, rows)}
-        return replace(self, graph=graph, bodies=bodies, small_pool=pages)
+        return replace(self, graph=graph, bodies=bodies)
 
 
 def extract(
@@ -124,7 +120,6 @@ def extract(
         result_places=tuple(map(compat.place_of, roles.descriptions(joint)[:forward_outputs])),
         facts=nodes,
         lowering=lowering,
-        small_pool=max((work.small_pool for work in lowering.work.values()), default=0),
     )
 
 
@@ -136,30 +131,16 @@ def plain_graph(module: fx.GraphModule, probing: bool = True) -> Graph:
 def work_of(body: fx.GraphModule, pricing: Pricing, fused: bool = False) -> tuple[Work, int]:
     """The work of a graph that runs once, in its own order, and the bytes that it returns."""
     lowering = _plain(body, replace(pricing, cost="flops"), fused)
-    graph, device = lowering.graph, main_device(body)
+    graph = lowering.graph
     parts = list(starmap(lowering.as_part, lowering.work.items()))
     returned = sum(buffer.size for buffer in graph.buffers if buffer.kept)
-    scratch = span(graph, device) - returned
-    return Work.of_parts(parts, scratch, _small_pool(graph, device)), returned
-
-
-def span(graph: Graph, device: torch.device, schedule: Schedule = ()) -> int:
-    """The memory that a graph takes inside one op. On CUDA, that includes the gaps it leaves."""
-    order = schedule or range(len(graph.ops))
-    if device.type == "cuda":
-        return allocator.extent(allocator.allocations(graph, order))
-    return simulate(graph, order).peak_bytes
+    scratch = simulate(graph, range(len(graph.ops))).peak_bytes - returned
+    return Work.of_parts(parts, scratch), returned
 
 
 def main_device(module: fx.GraphModule) -> torch.device:
     devices = (value.device for node in module.graph.nodes for value in tensors_of(node))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def _small_pool(graph: Graph, device: torch.device, schedule: Schedule = ()) -> int:
-    if device.type != "cuda":
-        return 0
-    return allocator.small_pool(allocator.allocations(graph, schedule or range(len(graph.ops))))
 
 
 def _plain(module: fx.GraphModule, pricing: Pricing, fused: bool = False) -> Lowering:

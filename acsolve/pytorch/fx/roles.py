@@ -22,8 +22,6 @@ aten = torch.ops.aten
 SNAPSHOT_KEY = "acsolve_snapshot"  # a copy of an input, for ops to read
 RESULT_KEY = "acsolve_result"  # a copy of a result, for the caller
 LATE_KEY = "acsolve_late"  # a copy of a forward op that may only run in backward
-PLACED_KEY = "acsolve_placed"  # its result was allocated by an earlier op
-SCRATCH_KEY = "acsolve_scratch"  # in an emitted graph, the bytes that the plan gives an op
 
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten._reshape_alias.default)
 _PURE_HIGHER_ORDER = (

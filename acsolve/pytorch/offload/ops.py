@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from acsolve.core.errors import AcsolveError
-from acsolve.pytorch.cuda.running import placed
 from acsolve.pytorch.offload.far import FarMemory, Wait
 
 _LIBRARY = torch.library.Library("acsolve", "FRAGMENT")
@@ -81,8 +80,7 @@ def _free(ticket: Tensor, tensor: Tensor) -> Tensor:
 
 def _fetch(ticket: Tensor, size: list[int], stride: list[int], dtype: torch.dtype) -> Tensor:
     stored: _Stored = _held_by(ticket)
-    nbytes = len(stored.pages) * stored.far.page
-    tensor = placed(nbytes, lambda: blank(ticket, size, stride, dtype))
+    tensor = blank(ticket, size, stride, dtype)
     return _ticket(ticket, _Copy(tensor, stored.far.fetch(stored.pages, _bytes_of(tensor)), stored))
 
 

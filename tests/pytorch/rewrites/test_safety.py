@@ -7,7 +7,7 @@ from torch._inductor.exc import InductorError
 
 import acsolve
 from acsolve.core.errors import PlanWarning
-from acsolve.pytorch.codegen import loops
+from acsolve.pytorch.executors import loops
 from acsolve.pytorch.rewrites import REWRITES, contract
 from tests.pytorch.rewrites.case import CLASSES, Case, flat_cross_entropy, head
 from tests.pytorch.rewrites.losses import CASES

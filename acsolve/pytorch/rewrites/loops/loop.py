@@ -56,6 +56,17 @@ def allocate(shapes: list[int], program: str) -> list[Tensor]:
     ]
 
 
+def add_product(total: Tensor, first: bool, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right, beta=0 if first else 1)
+    elif has_widening_product(total.device, total.dim()):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if first else 1, out=total)
+    else:
+        blocks = (tensor.tensor_split(PRODUCT_BLOCKS, dim=-2) for tensor in (total, left))
+        for block, part in zip(*blocks, strict=True):
+            (block.copy_ if first else block.add_)(part @ right)
+
+
 def has_widening_product(device: torch.device, rank: int) -> bool:
     """Whether one kernel adds a 16-bit product to a float32 total. cuBLAS has one, from Ampere."""
     if device.type != "cuda" or rank != 2 or torch.version.hip:

@@ -1,1 +1,0 @@
-"""From a plan to code that runs: FX graphs, and Inductor's kernels for them."""

@@ -1,1 +1,0 @@
-"""Keeping a step within its cap under PyTorch's CUDA caching allocator."""

@@ -1,0 +1,289 @@
+"""Logits that are computed only if something reads them, which a model's caller seldom does.
+
+To autograd they are an ordinary tensor with an ordinary history, so hooks, `retain_grad` and
+`autograd.Function`s work as ever. Only their values are put off, below autograd.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from acsolve.core.errors import AcsolveError
+from acsolve.pytorch import compat as torch_compat
+from acsolve.pytorch.regions import compat
+from acsolve.pytorch.regions.storages import Storageless
+
+aten = torch.ops.aten
+
+WIDENING = 2  # a head is worth deferring if its result is this many times wider than its input
+
+# What models do to logits between the head and the loss.
+VIEWS = {
+    *(aten.view.default, aten._unsafe_view.default, aten.detach.default, aten.alias.default),
+    *(aten.slice.Tensor, aten.select.int, aten.transpose.int, aten.permute.default, aten.t.default),
+}
+POINTWISE = {
+    *(aten._to_copy.default, aten.clone.default, aten.tanh.default),
+    *(aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor),
+}
+# These need the memory itself, and do not go through the dispatcher.
+_RAW = {
+    *("tolist", "numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"),
+    *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "share_memory_", "apply_"),
+}
+# By these, a caller may see or change the gradient that passes through a tensor.
+_OBSERVING = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
+# These only want to know that backward has begun, or which weights it will reach.
+_BYSTANDERS = ("torch.distributed", "torch.nn.parallel", "torch._dynamo", "acsolve.")
+_UNREACHED = (
+    "the loss of a model that is traced whole does not pass through the logits that it returns, so "
+    "their gradient cannot be observed: use blocks='auto', or chunk=False"
+)
+
+
+class Change(NamedTuple):
+    """An op that has been put off. Its first operand is the result of the one before."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    shape: torch.Size  # of its result
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.op(x, *self.args, **self.kwargs)  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False)
+class Observers:
+    """Whether anything may look at the gradient of one call's logits."""
+
+    exist: bool = False
+
+
+@dataclass(eq=False)
+class Head:
+    """One call of a model's last linear layer.
+
+    While there is a `loss`, it is given each call of `cross_entropy`, and may decline.
+    """
+
+    operands: tuple[Any, ...]  # the input, the weight and the bias, as they were at the call
+    loss: Callable[..., Any] | None
+    is_bypassed: bool  # whether a loss has been computed that does not depend on these logits
+    shape: torch.Size
+    observers: Observers = field(default_factory=Observers)
+
+
+def deferred_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    loss: Callable[..., Any] | None = None,
+) -> "Deferred":
+    """`functional.linear`, put off. With no `loss`, the logits' loss was computed without them."""
+    operands = [input, weight, bias]
+    if torch.is_autocast_enabled(kind := input.device.type):
+        dtype = torch.get_autocast_dtype(kind)
+        operands = [x if x is None or x.dtype is torch.double else x.to(dtype) for x in operands]
+    shape = torch.Size((*input.shape[:-1], len(weight)))
+    head = Head(tuple(map(_unchanging, operands)), None, loss is None, shape)
+    logits: Deferred = Linear.apply(*operands, head)  # type: ignore[no-untyped-call]
+    if loss is not None:
+        with compat.plain_functions():
+            node = logits.grad_fn
+        head.loss = lambda *args, **kwargs: loss(node, operands, *args, **kwargs)
+    return logits
+
+
+class Deferred(Storageless):
+    """A head's result after some `changes`. Any op that needs its values computes them, once."""
+
+    head: Head
+    changes: tuple[Change, ...]
+    viewed: "Deferred | None"  # the tensor of which it is a view
+    value: Tensor | None
+
+    @staticmethod
+    def of(
+        head: Head,
+        like: Tensor,
+        device: torch.device,
+        changes: tuple[Change, ...] = (),
+        viewed: "Deferred | None" = None,
+    ) -> "Deferred":
+        tensor: Deferred = compat.without_storage(Deferred, like, device)
+        tensor.head, tensor.changes, tensor.viewed, tensor.value = head, changes, viewed, None
+        return tensor
+
+    @property
+    def is_unread(self) -> bool:
+        return self.value is None and (self.viewed is None or self.viewed.is_unread)
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, _name_of(func)
+        with compat.plain_functions():
+            found = [x for x in torch_compat.tree_leaves((args, kwargs)) if isinstance(x, Deferred)]
+            if name in _OBSERVING and not _by_bystander(args, name):
+                for head in (x.head for x in found):
+                    if head.is_bypassed and name in ("register_hook", "retain_grad"):
+                        raise AcsolveError(_UNREACHED)
+                    head.observers.exist = True
+            elif name in _RAW:
+                return func(_plain(args[0]), *args[1:], **kwargs)
+            elif func is functional.cross_entropy and found[0] is args[0] and found[0].head.loss:
+                if found[0].is_unread and (loss := found[0].head.loss(*args, **kwargs)) is not None:
+                    return loss
+            elif compat.inside_function() and not _by_bystander(args, name):
+                for tensor in found:  # a kernel of its own may read them
+                    computed(tensor)
+            return func(*args, **kwargs)
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with compat.plain_functions():
+            if args and isinstance(first := args[0], Deferred) and first.is_unread:
+                if func in VIEWS or (func in POINTWISE and _are_constants(args[1:], first)):
+                    return first._changed(func, args[1:], kwargs)
+                if func.namespace == "aten" and compat.is_composite(func):
+                    return func.decompose(*args, **kwargs)
+            values, named = torch_compat.tree_map_only(Deferred, computed, (args, kwargs))
+            result = func(*values, **named)
+            if torch.Tag.inplace_view in func.tags and isinstance(args[0], Deferred):
+                with compat.plain_kernels():
+                    args[0].as_strided_(result.shape, result.stride(), result.storage_offset())
+                return args[0]
+            return result
+
+    def _changed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Deferred":
+        with compat.without_modes(), torch.inference_mode(self.is_inference()):
+            args = tuple(x.clone() if isinstance(x, Tensor) else x for x in args)
+            reach = sum((n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True))
+            like = torch.empty(
+                max(0, self.storage_offset() + reach + 1), dtype=self.dtype, device="meta"
+            )
+            like = like.as_strided(self.shape, self.stride(), self.storage_offset())
+            others = (x.to("meta") if isinstance(x, Tensor) else x for x in args)
+            like = op(like, *others, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+            changes = (*self.changes, Change(op, args, kwargs, like.shape))
+            device, viewed = kwargs.get("device") or self.device, self if op in VIEWS else None
+            return Deferred.of(self.head, like, device, changes, viewed)
+
+
+def computed(tensor: Deferred) -> Tensor:
+    """Its values, with no history."""
+    if tensor.value is None:
+        with compat.plain_functions():
+            mode = torch.inference_mode(tensor.is_inference())
+        with mode, torch.no_grad(), compat.no_autocast():
+            if tensor.viewed is not None:
+                tensor.value = tensor.changes[-1](computed(tensor.viewed))
+            else:
+                tensor.value = evaluate(tensor.head.operands, tensor.changes)
+        compat.give_storage(tensor, tensor.value)
+    return tensor.value
+
+
+def evaluate(operands: Iterable[Any], changes: Iterable[Change]) -> Tensor:
+    x = functional.linear(*operands)
+    for change in changes:
+        x = change(x)
+    return x
+
+
+def held_by(values: Iterable[Any]) -> Iterator[Any]:
+    """`values`, with each deferred tensor replaced by what it keeps alive of the step's."""
+    for value in values:
+        if not isinstance(value, Deferred):
+            yield value
+        elif value.viewed is not None:
+            yield from held_by([value.viewed])
+        else:
+            original = vars(value.head.operands[0]).get("original", lambda: None)()
+            yield from (x for x in (value.value, original) if x is not None)
+
+
+class Linear(torch.autograd.Function):
+    """The head's node in autograd's graph."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
+        context.save_for_backward(x, weight)
+        context.set_materialize_grads(False)
+        with compat.without_modes():
+            return Deferred.of(
+                head, torch.empty(head.shape, dtype=x.dtype, device="meta"), x.device
+            )
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (gradient := gradients[0]) is None:
+            return None, None, None, None
+        (x, weight), needed = context.saved_tensors, context.needs_input_grad
+        rows = gradient.reshape(-1, len(weight))
+        return (
+            (rows @ weight).view(x.shape) if needed[0] else None,
+            rows.T @ x.reshape(len(rows), -1) if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+            None,
+        )
+
+
+def _unchanging(tensor: Tensor | None) -> Tensor | None:
+    """Its present values, whatever an optimizer does to it later."""
+    if tensor is None:
+        return None
+    if compat.faking():
+        copy = tensor.detach()
+    else:
+        try:
+            # A write to a weight that lies in a flat buffer would copy all of that.
+            whole = tensor.nbytes * WIDENING >= tensor.untyped_storage().nbytes()
+            copy = compat.copy_on_write(tensor) if whole else tensor.detach().clone()
+        except RuntimeError:  # its memory is a file's, or shared
+            copy = tensor.detach().clone()
+    vars(copy)["original"] = weakref.ref(tensor)
+    return copy
+
+
+def _plain(tensor: Deferred) -> Tensor:
+    return computed(tensor).detach().requires_grad_(tensor.requires_grad)
+
+
+def _are_constants(operands: Iterable[Any], logits: Tensor) -> bool:
+    """Whether each is a number, or one untrained row, such as a bias."""
+    rows = (x for x in operands if isinstance(x, Tensor))
+    return all(
+        type(x) is Tensor
+        and not x.requires_grad
+        and x.dim() <= logits.dim()
+        and (x.numel() == 1 or x.numel() == x.shape[-1] == logits.shape[-1])
+        for x in rows
+    )
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+def _by_bystander(args: Any, name: str) -> bool:
+    """Whether the caller is a part of PyTorch that leaves gradients as they are."""
+    frame: Any = sys._getframe(1)
+    passing = (__name__, "torch._tensor", "torch.overrides", "torch._dynamo.eval_frame")
+    while frame and frame.f_globals.get("__name__") in passing:
+        frame = frame.f_back
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_BYSTANDERS)

@@ -1,0 +1,307 @@
+"""One call of a step, while its forward runs: each region gets room, a plan and an executor."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from acsolve.planning.plan import Plan
+from acsolve.pytorch.executors.eager import loss
+from acsolve.pytorch.executors.eager.region import EagerCall
+from acsolve.pytorch.executors.inductor import tuning
+from acsolve.pytorch.fx.values import Sizes
+from acsolve.pytorch.regions import compat
+from acsolve.pytorch.regions.calls import RegionCall
+from acsolve.pytorch.regions.deferred import Deferred, Head, deferred_linear
+from acsolve.pytorch.regions.signature import Signature, tensors_among
+from acsolve.pytorch.regions.storages import PLAIN, storages_on
+from acsolve.pytorch.regions.trace import Trace
+from acsolve.pytorch.runtime import engines
+from acsolve.pytorch.runtime.assigning import Assignment
+from acsolve.pytorch.runtime.attach import Attachment, Role
+from acsolve.pytorch.runtime.ledger import Account, Overflow
+from acsolve.pytorch.runtime.outcome import EagerVisit, TracedVisit, Visit
+from acsolve.pytorch.runtime.regions import Means, Regions
+
+if TYPE_CHECKING:
+    from acsolve.pytorch.executors.traced import TracedRegion
+
+_EFFICIENT_ROWS = 1024  # in a chunk of the loss, since each chunk passes over the head's gradient
+
+
+class StepCall:
+    """All the state of a call is here, so that threads and replicas can share a model."""
+
+    def __init__(
+        self,
+        regions: Regions,
+        means: Means,
+        account: Account,
+        signature: Signature,
+        choose: Callable[["StepCall", Sequence[Assignment]], Sequence[Assignment]],
+        assignments: Sequence[Assignment],
+    ) -> None:
+        """`choose` is given the `assignments` that start as this call does, and orders them."""
+        self.regions, self.means, self.account, self.signature = regions, means, account, signature
+        self.options, self.device = regions.options, account.device
+        self.assignments, self._choose = list(assignments), choose  # that it has followed so far
+        self.is_limited = self.options.limit.kind == "peak" and regions.goal == "run"
+        self.trace = Trace(
+            self.device, self.options.cost, account if self.is_limited else None, regions.eager_code
+        )
+        self.heads: list[Head] = []
+        self.unchunked = 0  # the bytes that the logits would have taken, had they not been deferred
+        self.largest: Any = {}  # the sizes that the user has named
+        self.wants_inductor = False
+        self.chunks = 1  # of the loss
+        self.is_fresh = False  # whether it is the step's first
+        self._traced = 0  # calls to traced regions so far
+        self._block_need = 0  # the most that the backward of one block takes
+
+    def intercept(self, attachment: Attachment, args: Any, kwargs: dict[str, Any]) -> Any:
+        """What a module of this step's model does. NotImplemented for another model's."""
+        if attachment.source not in self.regions.attachments:
+            return NotImplemented
+        if self.means is not Means.WHOLE and self.trace.can_pause and not compat.under_transform():
+            if attachment.role is Role.BLOCK:
+                return self._block(attachment, args, kwargs)
+            if attachment.role is Role.HEAD and attachment.previous is None and len(args) == 1:
+                return self._head(attachment.module, args[0])  # type: ignore[arg-type]
+        return attachment.original(*args, **kwargs)
+
+    # Blocks
+
+    def _block(self, attachment: Attachment, args: Any, kwargs: dict[str, Any]) -> Any:
+        block, forward = attachment.module, attachment.original
+        given = tensors_among((args, kwargs))
+        if any(isinstance(x, Deferred) for x in given):
+            return forward(*args, **kwargs)
+        with self.trace.paused():
+            self.account.room.buffers = max(self.account.room.buffers, engines.buffer_bytes(block))
+            why = ""
+            if self.means is Means.TRACED and torch.is_grad_enabled():
+                result, why = self.regions.traced_block(block, forward, args, kwargs)
+                if not why:
+                    return result
+            device = next(
+                (x.device for x in given if x.device.type == self.device.type), self.device
+            )
+            return self._retrying(
+                functools.partial(self._eagerly, attachment, why, device, args, kwargs)
+            )
+
+    def _eagerly(
+        self,
+        attachment: Attachment,
+        why: str,
+        device: torch.device,
+        args: Any,
+        kwargs: Any,
+        started: list[RegionCall],
+    ) -> Any:
+        account, source = self.account, attachment.source
+        call = EagerCall(attachment.module, attachment.original, (args, kwargs), device, account)
+        if not torch.is_grad_enabled():
+            call.obstacle = "it has no backward"
+        call.repeats_collectives = self.regions.is_distributed and engines.gathers_inside(
+            call.state.modules[1:]
+        )
+        call.stops_early = not call.repeats_collectives
+        region = self.regions.eager((call.kind, source.is_apart and source), why)
+        if self.is_limited and (profile := region.profile_for(call.signature)):
+            certain = profile.signature == call.signature and not (
+                region.varies or call.is_enclosed
+            )
+            account.make_room(profile.measurement.peak, device, call.name * certain)
+        started.append(call)
+        visit, arguments = EagerVisit(call.name, is_enclosed=call.is_enclosed), call.arguments
+        result = call.run_as(region, account if self.is_limited else None, args, kwargs)
+        visit.profile, visit.excess = call.profile, call.excess
+        visit.is_exact = (
+            call.profile.is_exact and call.profile.signature == call.signature and call.is_like
+        )
+        source.is_apart |= not (call.is_like or region.varies)
+        self.trace.varies |= region.varies
+        if backward := call.profile.measurement.backward:
+            call.backward_bytes = (
+                max(backward.peak_keeping, call.profile.measurement.rerun_peak) + call.excess
+            )
+        self._note(visit, call, arguments, tensors_among(result))
+        if self.is_limited and (call.repeats_collectives or account.cap is None):
+            call.lower_fully()
+        return result
+
+    def _retrying(self, attempt: Callable[[list[RegionCall]], Any]) -> Any:
+        """A region that runs out of memory makes room, and runs again."""
+        while True:
+            started: list[RegionCall] = []
+            try:
+                return attempt(started)
+            except torch.OutOfMemoryError:
+                if (
+                    not (self.is_limited and started and started[0].undo())
+                    or self.account.has_exchanged
+                ):
+                    raise
+            name = started.pop().name  # and with that, the failed attempt's tensors are freed
+            if not self.account.recover():
+                raise Overflow(self.account.capacity() + 1, name)
+
+    def _note(
+        self,
+        visit: Visit,
+        call: RegionCall | None,
+        arguments: Sequence[Any],
+        results: Sequence[Any],
+    ) -> None:
+        self.trace.add(visit, arguments, results)
+        given = call.reads if call else storages_on(self.device, arguments)
+        for key, storage in storages_on(self.device, results).items():
+            if key not in given:
+                self.account.track(storage)
+        if call is not None:
+            visit.follow(call)
+            self._block_need = max(self._block_need, call.backward_bytes)
+            if self.is_limited:
+                self.account.add(call)
+
+    # Traced regions
+
+    def traced(self, region: "TracedRegion", arguments: Sequence[Any]) -> Any:
+        """Run one of Dynamo's graphs, under the plan that this call of it has been assigned."""
+        if not self.trace.can_pause:  # a block's, around which the trace is paused already
+            return self._traced_call(region, arguments)
+        with self.trace.paused():
+            return self._traced_call(region, arguments)
+
+    def _traced_call(self, region: "TracedRegion", arguments: Sequence[Any]) -> Any:
+        from acsolve.pytorch.executors.traced import TracedCall, forbid_observers
+
+        sizes, freed = region.sizes_of(arguments), self.regions.freed(region.origin, arguments)
+        plan = self._plan_for(region, sizes, freed)
+        graph = region.code(plan, sizes) or region.first
+        gradients = {
+            i: graph.freed[place] for i, place in enumerate(graph.places) if place in graph.freed
+        }
+        wanted = (
+            plan.sizes
+            if region.origin.whole
+            else self.regions.sizes_to_plan(region, sizes, self.largest)
+        )
+        visit = TracedVisit(
+            region.name,
+            region=region,
+            plan=plan,
+            sizes=wanted,
+            freed={i: arguments[i].nbytes for i in freed},
+            gradients=gradients,
+        )
+        visit.is_exact = region.origin.whole or region.covers(sizes, plan.sizes)
+        has_slots = self.is_limited and plan.variants.trains and not compat.saving_hooks()
+
+        if graph.card and graph.halves and self.is_limited:
+            spare = self.account.free(graph.card) if self.account.cap else max(plan.footprint)
+            tuning.ceilings[graph.card] = torch.cuda.memory_allocated(graph.card) + spare
+
+        def attempt(started: list[RegionCall]) -> Any:
+            if self.is_limited:
+                self.account.make_room(
+                    plan.footprint.forward, graph.card, region.name * visit.is_exact
+                )
+            if not has_slots:
+                results, call = graph.code(*arguments), None
+                visit.is_repeatable = (
+                    self.options.limit.kind == "peak"
+                    and region.is_repeatable
+                    and not compat.saving_hooks()
+                )
+            else:
+                started.append(
+                    call := TracedCall(
+                        region, graph, arguments, graph.card or self.device, self.account
+                    )
+                )
+                results = call.run(arguments, {})
+                call.cost, call.backward_bytes = plan.forward_cost, max(plan.footprint)
+                call.allow_double_backward(results)
+            self._note(visit, call, _at(arguments, graph.places), _at(results, graph.result_places))
+            if call and plan.is_run_again:
+                call.lower_fully()
+            return results
+
+        try:
+            results = self._retrying(attempt)
+        except Overflow:
+            self.trace.add(visit, _at(arguments, graph.places), ())
+            raise
+        self.account.has_exchanged |= region.exchanges
+        if region.inner_results and plan.variants.trains:
+            forbid_observers([results[place] for place in region.inner_results])
+        return results
+
+    def _plan_for(self, region: "TracedRegion", sizes: Sizes, freed: frozenset[int]) -> Plan:
+        """Calls are matched to plans by their place in the step, while the route agrees."""
+        place, self._traced = self._traced, self._traced + 1
+
+        def agrees(assignment: Assignment) -> bool:
+            route = assignment.outcome.route
+            if place >= len(route) or route[place].region is not region:
+                return False
+            plan = assignment.plans[place]
+            frugal = plan.variants.freed <= freed or not self.options.limit.size
+            return (
+                frugal and region.covers(plan.sizes, sizes) and region.code(plan, sizes) is not None
+            )
+
+        self.assignments = list(filter(agrees, self.assignments))
+        if place == 0 and self.assignments:
+            self.assignments = list(filter(agrees, self._choose(self, self.assignments)))
+        return self.assignments[0].plans[place] if self.assignments else region.first_at(sizes)
+
+    # The head
+
+    def _head(self, layer: nn.Linear, x: Any) -> Tensor:
+        """Its logits are deferred if they would not fit, even with every block at its lowest."""
+        weight, account, chunk = layer.weight, self.account, self.options.chunk
+        plain = all(type(y) in PLAIN and not hasattr(y, "ds_id") for y in (x, weight))
+        if not plain or chunk in (False, 1) or compat.saving_hooks() or x.dim() < 2 or x.is_nested:
+            return layer.__class__.forward(layer, x)
+        kind, trains = x.device.type, torch.is_grad_enabled()
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        per_row, rows = loss.bytes_per_row(weight, dtype, trains), x.numel() // x.shape[-1]
+        totals = (loss.gradient_total_bytes(weight, dtype) + x.nbytes) * trains
+        room = 0
+        if account.cap is not None and self.is_limited:
+            held = sum(call.held for call in account.lowerable(x.device))
+            room = (
+                account.free(x.device)
+                + held
+                - account.margin(x.device)
+                - account.gradients_waiting()
+            )
+        # Traced plans are made for all the room there is, which whole logits would take.
+        fits = rows * per_row + weight.nbytes * trains <= room / (
+            4 if self.means is Means.TRACED else 1
+        )
+        if chunk == "auto" and (fits or rows * per_row <= totals - weight.nbytes * trains):
+            return layer.__class__.forward(layer, x)
+        wanted = max(self._block_need // 2, x.nbytes, min(_EFFICIENT_ROWS * per_row, room // 4))
+        most = max(1, (min(wanted, room - totals) if room > totals else wanted) // per_row)
+
+        def rows_in_a_chunk(labels: int) -> int:
+            self.unchunked += rows * per_row
+            size = 1 << most.bit_length() - 1 if chunk == "auto" else -(-labels // chunk)
+            self.chunks = -(-labels // size)
+            return size
+
+        logits = deferred_linear(
+            x, weight, layer.bias, functools.partial(loss.chunked_cross_entropy, rows_in_a_chunk)
+        )
+        self.heads.append(logits.head)
+        return logits
+
+
+def _at(values: Sequence[Any], places: tuple[int, ...]) -> list[Any]:
+    return [None if place < 0 else values[place] for place in places]

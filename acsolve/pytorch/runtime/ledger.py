@@ -1,0 +1,289 @@
+"""The ledger of a device, and the account of one call in it.
+
+The ledger knows every region call that waits for its backward, of every model. When something needs
+room, those calls give up the saved tensors that cost least for each byte.
+"""
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from acsolve.core.step import Overhead, Resident
+from acsolve.pytorch.regions import compat
+from acsolve.pytorch.regions.calls import RegionCall
+from acsolve.pytorch.regions.state import SMALL_BYTES
+from acsolve.pytorch.regions.storages import Tally, storages
+from acsolve.pytorch.runtime import allocator
+from acsolve.pytorch.runtime.room import CAUTION, Room
+
+
+class Overflow(BaseException):
+    """Ends a call that cannot go on within its limit. The model's own code must not catch it."""
+
+    def __init__(self, needed: int, place: str) -> None:
+        """`needed` is what the step was about to take, and so at least its peak."""
+        self.needed, self.place = needed, place
+
+
+class Need(NamedTuple):
+    """The peak of a step during one call's backward, if the calls before it hold all they must."""
+
+    call: Callable[[], RegionCall | None] | None  # None for the code after the last region
+    floor: int
+
+
+class Ledger:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._lock, self._numbers = device, threading.RLock(), count()
+        self._calls: weakref.WeakValueDictionary[int, RegionCall] = weakref.WeakValueDictionary()
+        self._gap: tuple[weakref.ref[Account], int, allocator.Reading] | None = None
+
+    def add(self, call: RegionCall) -> None:
+        with self._lock:
+            self._calls[next(self._numbers)] = call
+
+    def calls(self, before: RegionCall | None = None) -> list[RegionCall]:
+        """In the order in which they ran."""
+        with self._lock:
+            return list(takewhile(lambda call: call is not before, list(self._calls.values())))
+
+    def release(self, size: float, among: Iterable[RegionCall]) -> int:
+        """Lower these calls until they have given up `size` bytes. Gives what they gave up."""
+        with self._lock:
+            prices = {call: price for call in among if (price := call.price()) is not None}
+            freed = 0
+            while prices and freed < size:
+                call = min(prices, key=prices.__getitem__)
+                freed += call.lower()
+                if (price := call.price()) is None:
+                    del prices[call]
+                else:
+                    prices[call] = price
+        if freed:
+            torch.clear_autocast_cache()  # it would keep each weight's cast to the end of forward
+        return freed
+
+    def leave(self, account: "Account", pending: int) -> None:
+        """The code outside the models is about to run."""
+        self._gap = weakref.ref(account), pending, allocator.read(self.device)
+
+    def enter(self) -> None:
+        gap, self._gap = self._gap, None
+        if gap and (account := gap[0]()) and account in account.room.accounts:
+            account.room.note_gap(self.device, gap[1], account.volume, gap[2])
+
+
+@cache
+def ledger_of(device: torch.device) -> Ledger:
+    return Ledger(device)
+
+
+class Account:
+    """One call of a step, from its forward until its backward has ended.
+
+    Autograd's graph keeps it alive, so it must not lead back to the model or to any tensor.
+    """
+
+    def __init__(self, room: Room, device: torch.device, volume: int) -> None:
+        self.room, self.device, self.volume, self.tally = room, device, volume, Tally(device)
+        self.cap: int | None = None  # for all the room's pending calls; None if not yet known
+        self.size: int | None = None  # the limit in bytes, which also holds what is `resident`
+        self.resident = Resident()
+        self.reserved = 0  # of the device, for gradients and state that do not exist yet
+        self.overhead = Overhead()
+        self.is_strict = False  # whether a call is stopped before it passes the limit
+        self.has_exchanged = False  # whether a collective has run
+        self.has_overwritten = False  # a tensor that was there before it, of more than a few bytes
+        self.gradients = 0  # the bytes of its weights', which autograd sums over pending calls
+        self.needs: Sequence[Need] = ()
+        self.lowers_traced = False  # whether those count on its traced calls holding only inputs
+        self.devices = {device}
+        self._calls: weakref.WeakSet[RegionCall] = weakref.WeakSet()
+        self._in_backward = False
+        self._has_collected = False
+
+    # What there is
+
+    def free(self, device: torch.device | None = None) -> int:
+        """The bytes that may still be allocated."""
+        device, room = device or self.device, self.room
+        if room.reads_allocator(device):
+            left = room.ceiling(device) - allocator.read(device).allocated
+            left -= self.reserved * (not self._in_backward)
+            return self.overhead.within(left + self.tally.bytes) - self.tally.bytes
+        others = self.others() if room.limit.size or room.limit.whole else ()
+        used = self.tally.bytes + sum(account.tally.bytes for account in others)
+        return self.overhead.within(self.cap or 0) - used
+
+    def margin(self, device: torch.device | None = None) -> int:
+        return self.room.margin(device or self.device, self.cap or 0)
+
+    def others(self) -> list["Account"]:
+        return [account for account in list(self.room.accounts) if account is not self]
+
+    def lowerable(
+        self, device: torch.device | None = None, before: RegionCall | None = None
+    ) -> list[RegionCall]:
+        """The calls whose memory this limit counts."""
+        device, limit = device or self.device, self.room.limit
+        calls: list[Any] = ledger_of(device if limit.whole else self.device).calls(before)
+        if self.room.reads_allocator(device):
+            return calls
+        if limit.size or limit.whole:
+            return [call for call in calls if call.keeper.room is self.room]
+        return [call for call in calls if call.keeper is self]
+
+    def capacity(self) -> int:
+        """The most that this call's tensors could take, with all other calls at their lowest."""
+        others = (call for call in self.lowerable() if call.keeper is not self)
+        return (
+            self.free()
+            + self.tally.bytes
+            + sum(call.held for call in others if not call.in_backward)
+        )
+
+    def gradients_waiting(self) -> int:
+        """Autograd holds one call's gradients while it runs the next, to add them up."""
+        return (
+            0 if self.room.limit.fraction else max((x.gradients for x in self.others()), default=0)
+        )
+
+    # Forward
+
+    def open(self) -> None:
+        ledger_of(self.device).enter()
+        self.room.refresh(self.device)
+        self.overhead = self.room.overhead(self.device)
+
+    def add(self, call: RegionCall) -> None:
+        """A region has run."""
+        self._calls.add(call)
+        self.devices.add(call.device)
+        ledger_of(call.device if self.room.limit.whole else self.device).add(call)
+        if self._outside(call.device) is None:
+            self._hold_little(call.device)
+
+    def make_room(self, need: int, device: torch.device | None = None, place: str = "") -> None:
+        """Have pending calls give way, so that `need` more bytes fit. If there is a `place`, the
+        need is certain, and the call is stopped there if it is not met."""
+        ledger, margin = ledger_of(device or self.device), self.margin(device)
+        while self.cap is not None and (short := need + margin - self.free(device)) > 0:
+            if not ledger.release(short, self.lowerable(device)):
+                if place and self.is_strict and short > margin:
+                    raise Overflow(self.tally.bytes + need, place)
+                return
+
+    def before_op(self, name: str, need: Callable[[], int], device: torch.device) -> None:
+        if self.cap is not None and (self.is_strict or self._calls or self.room.accounts):
+            self.make_room(need(), device, name)
+
+    def before_write(self, tensor: Tensor) -> None:
+        written = storages([tensor])
+        foreign = (x for key, x in written.items() if key not in self.tally.sizes)
+        self.has_overwritten |= any(x.nbytes() > SMALL_BYTES for x in foreign)
+        for call in list(self._calls):
+            if not call.reads.isdisjoint(written):
+                call.before_write(tensor)
+
+    def track(self, storage: UntypedStorage) -> None:
+        self.tally.add(storage)
+
+    def recover(self) -> bool:
+        """Half of what is held goes at each failure, since nothing says how much was lacking."""
+        freed = 0
+        for device in self.devices:
+            calls = ledger_of(device).calls()
+            freed += ledger_of(device).release(sum(call.held for call in calls) / 2, calls)
+            self.room.refresh(device)
+        if not (freed or self._has_collected):
+            self._has_collected = True
+            gc.collect()
+            return True
+        return bool(freed)
+
+    def close(self, nodes: Iterable[Any]) -> None:
+        """Forward is over, and backward will begin at one of these autograd nodes."""
+        for node in nodes:
+            node.register_prehook(self._begin_backward)
+            self.room.accounts.add(self)
+        self.room.most_pending = max(self.room.most_pending, len(self.room.accounts))
+        if self in self.room.accounts:
+            self._leave()
+
+    # Backward
+
+    def prepare_backward(self, beside: int = 0) -> int:
+        """Lower what must be, for backward to fit. Gives the bytes by which it still does not."""
+        ledger, most, margin = ledger_of(self.device), 0, self.margin()
+        own = {call for call in self._calls if not call.is_traced or self.lowers_traced}
+        calls, room = self.lowerable(), self.free() + self.tally.bytes - beside
+        places = {call: place for place, call in enumerate(calls)}
+        for reference, floor in self.needs:
+            if (call := reference and reference()) is None and reference is not None:
+                continue
+            earlier = calls[: places.get(call)] if call else calls
+            while (over := floor + sum(x.held for x in earlier if x in own) - room) + margin > 0:
+                if not ledger.release(over + margin, earlier):
+                    most = max(most, over)
+                    break
+                room = self.free() + self.tally.bytes - beside
+        return most
+
+    def before_backward(self, call: RegionCall) -> None:
+        """Only the allocator knows what has been taken since backward was prepared."""
+        if not self._in_backward:
+            self._begin_backward()
+        if self.room.reads_allocator(call.device):
+            self.make_room(call.backward_bytes - call.held, call.device)
+
+    def _begin_backward(self, *_: object) -> None:
+        if self._in_backward:
+            return
+        self._in_backward = True
+        compat.after_backward(self._end_backward)
+        for device in self.devices:
+            ledger_of(device).enter()
+            self.room.refresh(device)
+        if self.room.reads_allocator(self.device):
+            self.prepare_backward()
+        elif begun := [account for account in self.others() if account._in_backward]:
+            self.prepare_backward(max(account.gradients for account in begun))
+
+    def _end_backward(self) -> None:
+        self._in_backward, retained = False, False
+        for call in list(self._calls):
+            retained |= call.after_backward()
+        if not retained:
+            self.room.accounts.discard(self)
+        if waiting := [x for x in self.others() if not x._in_backward]:
+            waiting[0]._leave(after_backward=True)
+
+    # The code outside the model, which cannot be tried again
+
+    def _outside(self, device: torch.device, after_backward: bool = False) -> int | None:
+        return self.room.outside(device, self._place(after_backward), self.volume)
+
+    def _place(self, after_backward: bool) -> int:
+        """Tells the gaps of one iteration apart."""
+        return -1 if after_backward else len(self.others())
+
+    def _hold_little(self, device: torch.device) -> None:
+        calls = self.lowerable(device)
+        held = sum(call.held for call in calls)
+        if (excess := held - CAUTION.at_first * (held + self.free(device))) > 0:
+            ledger_of(device).release(excess, calls)
+
+    def _leave(self, after_backward: bool = False) -> None:
+        for device in filter(self.room.reads_allocator, self.devices):
+            if (need := self._outside(device, after_backward)) is None:
+                self._hold_little(device)
+            else:
+                self.make_room(need - self.reserved, device)
+            ledger_of(device).leave(self, self._place(after_backward))

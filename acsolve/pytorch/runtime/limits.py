@@ -1,0 +1,119 @@
+"""From the limit that the user named to the bytes that one call of a step may take."""
+
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from acsolve.core.errors import InputError
+from acsolve.core.step import Resident
+from acsolve.planning.options import Options
+from acsolve.planning.report import overfull
+from acsolve.pytorch import compat
+from acsolve.pytorch.runtime.available import free_bytes
+from acsolve.pytorch.runtime.ledger import Account
+from acsolve.pytorch.runtime.planner import Refusal
+from acsolve.pytorch.runtime.regions import Means
+from acsolve.pytorch.runtime.resident import Holdings, is_trained
+from acsolve.pytorch.runtime.room import CAUTION, Room
+
+if TYPE_CHECKING:
+    pass
+
+_HOST_READING_SECONDS = 1.0  # for which a reading of the host's free memory is good
+
+
+class Limits:
+    """Opens an account for each call."""
+
+    def __init__(self, model: object, options: Options) -> None:
+        self.options, self.room = options, Room(options.limit)
+        self.holdings = Holdings(model, options.optimizers)
+        self._has_buckets = isinstance(model, nn.parallel.DistributedDataParallel)
+        self._host = (-_HOST_READING_SECONDS, 0)  # when it was read, and the bytes
+        self._resident = Resident()  # as it was last counted
+        self.close = self.holdings.watch_optimizers() if options.limit.whole else lambda: None
+
+    def open(self, means: Means, arguments: object, volume: int) -> Account:
+        """Traced plans count on room for every gradient, so that one serves an accumulation."""
+        limit, room = self.options.limit, self.room
+        self._require_hooks()
+        account = Account(room, device := self.holdings.device(arguments), volume)
+        if not compat.detect_fake_mode():
+            account.open()
+        account.cap, account.size = limit.size, limit.size
+        account.is_strict = limit.kind == "peak" and limit.size is not None
+        if limit.whole:
+            buckets = self._has_buckets or compat.inside_ddp()
+            resident, gradients, state = self.holdings.count(
+                arguments, self.options.consumed, buckets
+            )
+            self._resident, account.reserved = resident, gradients + state + resident.during
+            if room.reads_allocator(device):
+                account.size = room.ceiling(device)
+            elif limit.size is None:
+                pending = sum(other.tally.bytes for other in account.others())
+                account.size = (
+                    self._host_bytes(device, fresh=True)
+                    + pending
+                    + resident.total
+                    - account.reserved
+                )
+            if means is Means.EAGER:
+                account.reserved -= gradients
+                after = resident.after + gradients
+                resident = replace(resident, gradients=resident.gradients - gradients, after=after)
+            account.resident, account.cap = resident, (account.size or 0) - resident.total
+        return account
+
+    def open_if_ample(
+        self, wanted: int, need: int, arguments: object, volume: int
+    ) -> Account | None:
+        """An account for a call that takes `need` bytes for good, if `wanted` are free for each."""
+        limit, room = self.options.limit, self.room
+        account = Account(room, device := self.holdings.device(arguments), volume)
+        account.open()
+        if limit.whole and not room.reads_allocator(device):
+            held = self._resident.total + self._resident.after
+            account.cap = self._host_bytes(device) if limit.size is None else limit.size - held
+        elif limit.size is None and not limit.whole:
+            return None
+        else:
+            account.cap = limit.size
+        free = account.free() - account.margin()
+        outside = room.outside(device, len(account.others()), volume)
+        free = int(CAUTION.at_first * free) if outside is None else free - outside
+        account.tally.bytes = need
+        return (
+            account if wanted * max(1, room.most_pending - len(account.others())) <= free else None
+        )
+
+    def require_room(self, account: Account) -> None:
+        """Refuse at once if the limit does not even hold the weights and their like."""
+        if (
+            self.options.limit.whole
+            and account.resident.total > (account.size or 0)
+            and not self.room.is_auto
+        ):
+            limit = replace(self.options.limit, size=account.size)
+            raise Refusal(
+                overfull(limit, account.resident),
+                Means.EAGER,
+                is_hopeless=True,
+                is_whole_step=False,
+            )
+
+    def _host_bytes(self, device: torch.device, fresh: bool = False) -> int:
+        if fresh or time.monotonic() - self._host[0] > _HOST_READING_SECONDS:
+            self._host = time.monotonic(), free_bytes(device)
+        return self._host[1]
+
+    def _require_hooks(self) -> None:
+        weights = list(filter(is_trained, self.holdings.weights)) if self.options.consumed else []
+        if weights and not any(map(compat.accumulation_hooks, weights)):
+            raise InputError(
+                "gradients='consumed' needs hooks that update each weight and set its .grad to "
+                "None: add them with register_post_accumulate_grad_hook, before the first call"
+            )
