@@ -5,9 +5,11 @@ graph with every execution as an op of its own, so that `simulate` judges it lik
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from acsolve.core.graph import Buffer, Graph, Op
@@ -79,6 +81,7 @@ class Call:
     arguments: Indices = ()
     results: Indices = ()
     keeps_arguments: bool = False  # until its backward begins, in case it is to run again
+    away: int = 0  # the bytes of what it holds that wait on the host, between its two halves
 
 
 class Overhead(NamedTuple):
@@ -151,17 +154,31 @@ class Unrolled:
     graph: Graph
     forward: tuple[range, ...]
     backward: tuple[range, ...]
+    away: tuple[int, ...] = ()  # for each call
 
     @cached_property
     def simulation(self) -> Simulation:
         return simulate(self.graph, plain_schedule(self.graph))
 
-    @property
+    @cached_property
+    def memory(self) -> Sequence[int]:
+        """The bytes on the device during each op."""
+        change = [0] * (len(self.graph.ops) + 1)
+        for size, forward, backward in zip(self.away, self.forward, self.backward, strict=False):
+            change[forward.stop] -= size
+            change[backward.start] += size
+        return list(map(operator.add, self.simulation.memory, accumulate(change)))
+
+    @cached_property
     def peak(self) -> int:
-        return self.simulation.peak_bytes
+        return max(self.memory)
+
+    @property
+    def peak_step(self) -> int:
+        return self.memory.index(self.peak)
 
     def peak_in(self, ops: range) -> int:
-        return max(self.simulation.memory[ops.start : ops.stop], default=0)
+        return max(self.memory[ops.start : ops.stop], default=0)
 
 
 class _Unroller:
@@ -185,7 +202,12 @@ class _Unroller:
         for buffer in self.gradient.values():
             self._keep(buffer)
         graph = Graph(tuple(self.ops), tuple(self.buffers), boundary)
-        self.unrolled = Unrolled(graph, tuple(forward), tuple(reversed(backward)))
+        self.unrolled = Unrolled(
+            graph,
+            tuple(forward),
+            tuple(reversed(backward)),
+            tuple(call.away for call in step.calls),
+        )
 
     def _forward(self, index: int) -> range:
         call, (graph, schedule, ports), start = (

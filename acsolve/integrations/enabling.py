@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from acsolve.core.errors import InputError, PlanWarning
 from acsolve.integrations import timm, transformers, trl
@@ -15,7 +15,7 @@ from acsolve.pytorch import compat, progress
 from acsolve.pytorch.runtime import attach
 from acsolve.pytorch.runtime.attach import Attachment, Role
 from acsolve.pytorch.runtime.compat import CALL
-from acsolve.pytorch.step import PICKLE_FORMAT, Step, compile, request_from
+from acsolve.pytorch.step import PICKLE_FORMAT, Request, Step, compile, request_from
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,7 +28,7 @@ _BYPASSED = (
 )
 
 
-def enable(model: Model, **keywords: Any) -> Model:
+def enable(model: Model, device: str | torch.device | None = None, **keywords: Any) -> Model:
     """Train `model` within the memory that there is, in place of its own checkpointing.
 
         acsolve.enable(model)
@@ -36,6 +36,8 @@ def enable(model: Model, **keywords: Any) -> Model:
 
     Args:
         model: Any module. Its class, weights and `forward` stay as they are, and it is returned.
+        device: Where the model is to compute. The weights that do not fit there stay on the host,
+            with their gradients and their optimizer's state, and inputs are moved to it.
         **keywords: Those of `acsolve.compile`. With no limit among them, `memory="auto"` holds.
             `backend` and `blocks` are "auto" by default.
 
@@ -48,11 +50,11 @@ def enable(model: Model, **keywords: Any) -> Model:
         raise InputError(f"expected a module, not a {type(model).__name__}: use acsolve.compile")
     if all(keywords.get(limit) is None for limit in _LIMITS):
         keywords["memory"] = "auto"
-    defaults: dict[str, Any] = {
-        "backend": "auto",
-        "blocks": False if keywords.get("offload") else "auto",
-    }
-    step = EnabledStep(model, compile(**defaults | keywords))
+    backend = keywords.setdefault("backend", "auto")
+    # One graph's transfers are planned op by op, so it can offload more than its blocks could.
+    is_whole = keywords.get("offload") and backend in ("inductor", "aot_eager") and device is None
+    keywords.setdefault("blocks", False if is_whole else "auto")
+    step = EnabledStep(model, compile(**keywords), device)
     step.driver  # noqa: B018  # it checks the keywords against the model
     step.install()
     return model
@@ -66,6 +68,8 @@ def disable(model: Model) -> Model:
         _migrate(module)
         if (step := attach.enabled_step(module)) is not None:
             step.driver.limits.close()
+            if placement := step.driver.regions.placement:
+                placement.close()
         attach.detach(module)
     return model
 
@@ -75,13 +79,21 @@ class EnabledStep(Step):
 
     model: nn.Module
 
+    def __init__(self, model: nn.Module, request: Request, device: Any = None) -> None:
+        super().__init__(model, request)
+        self.device, self._is_set_aside = None if device is None else _checked(device), False
+        if device is not None and (request.options.limit.kind != "peak" or not request.blocks):
+            raise InputError("device= streams weights block by block, under memory= or peak=")
+
     def install(self) -> Attachment:
         disable(self.model)
         self._overrides: tuple[object, list[Override]] = (None, [])
         self.driver.regions.entry = self.enter
         root = attach.attach(self.model, Role.ROOT, self.enter)
         self.driver.regions.find()
-        if not self.driver.regions.has_blocks and (watched := _first_layer(self.model)):
+        if self.device is not None:
+            self.driver.regions.place(self.device, self.driver.limits.room_on(self.device))
+        elif not self.driver.regions.has_blocks and (watched := _first_layer(self.model)):
             attach.attach(watched, Role.TRIPWIRE, _warn_if_unplanned)
         return root
 
@@ -93,6 +105,19 @@ class EnabledStep(Step):
         self, through: Attachment, args: Any, kwargs: dict[str, Any], wants_inductor: bool
     ) -> Any:
         """A call of the model, or of a module on the way to its blocks, while no step runs."""
+        if (placement := self.driver.regions.placement) is None:
+            return self._enter(through, args, kwargs, wants_inductor)
+        args, kwargs = compat.tree_map_only(
+            Tensor, lambda x: x.to(placement.device), (args, kwargs)
+        )
+        try:
+            return self._enter(through, args, kwargs, wants_inductor)
+        finally:
+            placement.stream.end_call()
+
+    def _enter(
+        self, through: Attachment, args: Any, kwargs: dict[str, Any], wants_inductor: bool
+    ) -> Any:
         is_root, driver = through.role is Role.ROOT, self.driver
         trains = torch.is_grad_enabled() or (is_root and kwargs.get("labels") is not None)
         # In backward, it is the model's own `checkpoint` that calls a block.
@@ -102,12 +127,10 @@ class EnabledStep(Step):
             or compat.forced_eager()
             or (compat.in_backward() and not is_root)
         ):
-            return driver.as_it_is(through.original, args, kwargs)
+            return driver.as_it_is(through.called, args, kwargs)
         driver.wants_inductor |= wants_inductor
         with progress.timing(), applied(self._found_overrides()):
             return driver(args, kwargs, through)
-
-    _is_set_aside = False
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -126,12 +149,24 @@ class EnabledStep(Step):
         return [*self._overrides[1], *(transformers.input_hooks(modules) if is_whole else ())]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restored, (self.model, PICKLE_FORMAT, self.request.given)
+        return restored, (
+            self.model,
+            PICKLE_FORMAT,
+            self.request.given | {"device": self.device and str(self.device)},
+        )
 
 
 def restored(model: nn.Module, version: int, keywords: dict[str, Any]) -> EnabledStep:
     """What a pickle of an enabled model calls. The model has no attributes yet."""
-    return EnabledStep(model, request_from(version, keywords))
+    device = keywords.pop("device", None)
+    return EnabledStep(model, request_from(version, keywords), device)
+
+
+def _checked(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device  # with its index
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise InputError(f"device={device!r} cannot be used: {error}") from None
 
 
 def _first_layer(model: nn.Module) -> nn.Module | None:

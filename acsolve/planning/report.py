@@ -42,6 +42,8 @@ class StepReport:
     roomy_batch: int = 0  # at which nothing would be recomputed
     chunks: int = 1  # of a loss that is in no graph
     checkpointing_cost: float = 0.0  # as `extra_cost`, if each region held only its inputs
+    offloaded_bytes: int = 0  # of saved tensors that waited on the host, besides a plan's transfers
+    streamed_bytes: int = 0  # of weights that live there
     counts_outside: bool = False  # whether the limit covers the code outside the model
 
     def noting(self, *notes: str) -> "StepReport":
@@ -77,7 +79,7 @@ def assess(planned: StepPlan, ran: bool = False) -> StepReport:
     predicted = planned.step.unroll(
         [x.run if x.is_run_again else x.predicted for x in planned.plans]
     )
-    place = predicted.graph.ops[predicted.simulation.peak_step].name
+    place = predicted.graph.ops[predicted.peak_step].name
     peak, runs = planned.unrolled.peak, planned.by_call
     saved = sum(plan.solution.saved_bytes or 0 for plan in runs)
     parts = peak_parts(predicted) if limit.kind == "peak" else ()
@@ -142,7 +144,7 @@ def _over(report: StepReport, used: int, place: str) -> StepReport:
 
 def peak_parts(step: Unrolled) -> tuple[tuple[str, int], ...]:
     """The bytes alive at the peak, by kind, with activations of one shape counted together."""
-    graph, moment = step.graph, step.simulation.peak_step
+    graph, moment = step.graph, step.peak_step
     sizes = Counter({f"scratch of {graph.ops[moment].name}": graph.ops[moment].scratch})
     for life in step.simulation.lifetimes:
         buffer = graph.buffers[life.buffer]
@@ -153,6 +155,10 @@ def peak_parts(step: Unrolled) -> tuple[tuple[str, int], ...]:
             elif buffer.kept:
                 kind = "gradients" if life.start > (graph.boundary or 0) else "results"
             sizes[kind] += buffer.size
+    away = step.simulation.memory[moment] - step.peak
+    for kind in ("activations", f"tensors of {UNCOMPILED}", *sizes):
+        gone = min(away, sizes[kind])
+        sizes[kind], away = sizes[kind] - gone, away - gone
     parts = (+sizes).most_common()
     rest = sum(size for _, size in parts[_PARTS_SHOWN:])
     return (*parts[:_PARTS_SHOWN], *([("others", rest)] * bool(rest)))

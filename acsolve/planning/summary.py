@@ -51,6 +51,9 @@ def _saved_and_recomputed(report: StepReport) -> str:
     shares = (f"{size / cost[kind]:.0%} of {kind}" for kind, size in (+again).most_common(_SHOWN))
     chunks = max(report.chunks, *(plan.chunks for plan in report.calls), 1)
     logits = f" The logits are computed in {chunks} chunks, and not saved." * (chunks > 1)
+    on_host = {"saved tensors": report.offloaded_bytes, "weights": report.streamed_bytes}
+    if listed := describe_parts(tuple((+Counter(on_host)).items()), report.limit):
+        logits += f" It offloads {listed} to the host."
     return f"Saved for backward: {held}. Recomputed: {', '.join(shares) or 'nothing'}.{logits}"
 
 

@@ -408,6 +408,11 @@ def symbols_in(size: Any) -> set[Any]:
     return set(size.node.expr.free_symbols)
 
 
+def as_subclass(kind: type[torch.Tensor], data: torch.Tensor) -> torch.Tensor:
+    """A tensor of that class on the same storage, whatever its constructor takes."""
+    return torch.Tensor._make_subclass(kind, data, False)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Rises with each change in place."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -20,6 +20,7 @@ from acsolve.pytorch.capture.variants import variants_of
 from acsolve.pytorch.costs import models
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.runtime.driver import Driver
+from acsolve.pytorch.runtime.ladder import Rung
 from acsolve.pytorch.runtime.outcome import Outcome, TracedVisit
 from acsolve.pytorch.runtime.regions import Means, plan_cache
 from acsolve.pytorch.runtime.resident import Holdings
@@ -136,7 +137,7 @@ def rehearse(
     options = Options(Limit("peak"), cost=cost, chunk=False, backend=backend)
     driver = Driver(model, options, {}, [], {"dynamic": False}, goal="trace")
     with torch.enable_grad():
-        outcome = driver.rehearse(Means.WHOLE, inputs, kwargs or {}, device)
+        outcome = driver.rehearse(Rung(Means.WHOLE), inputs, kwargs or {}, device)
     resident = Holdings(model, meta_as=device).count((inputs, kwargs), consumed=False).resident
     if not (rehearsal := Rehearsal(outcome, options, resident)).graphs:
         causes = (cause for visit in outcome.route for cause in visit.plan.warnings)
@@ -155,4 +156,4 @@ def lowest_as_compiled(
     """The step's lowest plans, with Inductor's code for them generated and counted."""
     driver = Driver(model, options, settings, [], {"dynamic": False}, goal="count")
     with torch.enable_grad():
-        return driver.rehearse(Means.WHOLE, args, kwargs).as_run()
+        return driver.rehearse(Rung(Means.WHOLE), args, kwargs).as_run()

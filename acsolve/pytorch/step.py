@@ -83,15 +83,9 @@ def compile(
     given = {name: value for name, value in locals().items() if name not in ("model", "keywords")}
     given |= keywords
     models.check(cost)
-    blocks = (
-        ("auto" if backend in ("auto", "eager") and not offload else False)
-        if blocks is None
-        else blocks
-    )
+    blocks = ("auto" if backend in ("auto", "eager") else False) if blocks is None else blocks
     limit, optimizers = Limit.parse(budget, peak, memory), optimizers_in(optimizer)
     far = Offload.parse(offload, offload_to, offload_bandwidth)
-    if far and blocks:
-        raise InputError("offload needs the step as one graph, so it cannot go with blocks")
     options = Options(
         limit, solver, cost, chunk, effort, time_limit, backend, gradients, optimizers, offload=far
     )

@@ -51,8 +51,6 @@ def variants_of(
         elif chunk != "auto":
             warnings += (f"chunk={chunk} is declined: {note}" for note in declined)
             declined = () if declined else ("nothing in this graph is worth chunking",)
-    if options.offload and joint.origin.trains and not joint.origin.whole:
-        warnings.append("nothing is offloaded, since the step is not one graph")
     if joint.shapes.unbounded and limit.size is not None:
         warnings.append(
             f"the size of {joint.shapes.unbounded[0]} depends on data, so the limit holds only "

@@ -11,6 +11,7 @@ from acsolve.core.errors import BudgetError
 
 Wait = Callable[[], object]  # has compute wait until a copy is done
 
+_SMALLEST_SENT = 2**16
 _PAGES = 4096  # about this many, so that a tensor's last page wastes little
 _SMALLEST_PAGE, _LARGEST_PAGE = 2**9, 2**24
 
@@ -47,6 +48,14 @@ class FarMemory(ABC):
                 self._free.append(self.pages_made)
                 self.pages_made += 1
             return sorted(self._free.pop() for _ in range(count))
+
+    @property
+    def left(self) -> int:
+        return self.capacity - self.pages_in_use * self.page
+
+    def room_for(self, size: int, parts: int) -> int:
+        """The most that `size` bytes take, in so many tensors, each of which rounds up."""
+        return size + min(parts, size // _SMALLEST_SENT + 1) * self.page
 
     def give_back(self, pages: list[int]) -> None:
         with self._lock:

@@ -17,11 +17,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from acsolve.core.errors import AcsolveError, PlanWarning
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.fx.values import allocated
+from acsolve.pytorch.offload.far import FarMemory
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.checksums import Checksum, checksum, differing
 from acsolve.pytorch.regions.meter import Mode
+from acsolve.pytorch.regions.parcels import Parcel
 from acsolve.pytorch.regions.signature import tensors_among
-from acsolve.pytorch.regions.state import State
+from acsolve.pytorch.regions.state import SMALL_BYTES, State
 from acsolve.pytorch.regions.storages import Tally, storages, storages_on
 
 _OVERWRITTEN = (
@@ -88,15 +90,28 @@ class Slot:
 class Input:
     """A tensor argument, as the call found it."""
 
+    attributes: dict[str, Any]
+
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.version = tensor, torch_compat.version_of(tensor)
-        self.requires_grad = tensor.requires_grad
+        self.requires_grad, self.is_own = tensor.requires_grad, True  # whether it is the very one
+        self.tensor: Any = tensor  # None while it is on the host
+        self.version = torch_compat.version_of(tensor)
+
+    def fill(self, tensor: Tensor) -> None:
+        """Put another view of the same values in its place."""
+        vars(tensor).update(self.attributes if self.tensor is None else vars(self.tensor))
+        self.tensor, self.attributes, self.is_own = tensor, vars(tensor), False
+        self.version = torch_compat.version_of(tensor)
+
+    @property
+    def is_overwritten(self) -> bool:
+        return self.tensor is not None and torch_compat.version_of(self.tensor) != self.version
 
     def again(self, is_overwritten: bool) -> Tensor:
         """For a second run, which must add no hook or history to the tensor itself."""
-        if self.tensor.is_leaf and not is_overwritten:
-            return self.tensor
-        tensor = self.tensor.detach().requires_grad_(self.requires_grad)
+        if self.is_own and self.tensor.is_leaf and not is_overwritten:
+            return self.tensor  # type: ignore[no-any-return]
+        tensor: Tensor = self.tensor.detach().requires_grad_(self.requires_grad)
         tensor = tensor.clone() if is_overwritten else tensor
         vars(tensor).update(vars(self.tensor))
         return tensor
@@ -132,6 +147,11 @@ class RegionCall:
         self.reached: list[Level] = []  # each level that it has gone down to
         self.depth = 0  # in its levels
         self._price: float | None = None
+        self.away: list[int] = []  # the bytes of each storage that has waited on the host
+        self.inputs_away = self.assumed_away = 0  # that are there, and that its plan counts on
+        self.resume: Callable[[], None] | None = None  # to call before its backward
+        self._parcels: list[Parcel] = []
+        self._inputs_sent = 0
         self.is_running, self.in_backward = True, False
         self.differentiates = False  # whether it runs a backward of its own, inside its forward
         self._slots: list[weakref.ref[Slot]] = []
@@ -205,7 +225,7 @@ class RegionCall:
 
     def price(self) -> float | None:
         """What going down a level costs for each byte. None if it cannot."""
-        if self.obstacle or self.is_running or self.in_backward:
+        if self.obstacle or self.is_busy or self.is_sent:
             return None
         if self._price is None and self.held:
             levels = self.levels()
@@ -218,7 +238,7 @@ class RegionCall:
         """Go down to the next level that frees something, and give those bytes."""
         if not self.depth and self._changed():
             self.obstacle = "an input or a weight has been overwritten since it ran"
-        levels, freed = () if self.obstacle else self.levels(), 0
+        levels, freed = () if self.obstacle or self.is_sent else self.levels(), 0
         while not freed and self.depth < len(levels):
             freed = self._empty(levels[self.depth].emptied)
             self.reached.append(levels[self.depth])
@@ -269,15 +289,89 @@ class RegionCall:
         return freed
 
     def _changed(self) -> bool:
-        inputs = (x for x in self.inputs if torch_compat.version_of(x.tensor) != x.version)
+        inputs = (x for x in self.inputs if x.is_overwritten)
         own = set(map(id, self.state.own))
         return any(not self.state.has_kept(x.tensor) for x in inputs) or any(
             id(x) in own for x in self.state.changed()
         )
 
+    # The host
+
+    @property
+    def is_busy(self) -> bool:
+        return self.is_running or self.in_backward
+
+    @property
+    def is_sent(self) -> bool:
+        return bool(self._parcels)
+
+    @property
+    def is_away(self) -> bool:
+        return any(parcel.is_away for parcel in self._parcels)
+
+    @property
+    def movable_inputs(self) -> int:
+        """The bytes of those that nothing else holds."""
+        if self.is_sent:
+            return 0 if self.is_away else self._inputs_sent
+        return sum(storage.nbytes() for storage, _ in self._own_storages(of_inputs=True))
+
+    def send(self, host: FarMemory, with_slots: bool) -> None:
+        """Start copying its inputs to the host, and all else that it holds."""
+        if not self.is_sent:
+            self._parcels = [Parcel(*found, host) for found in self._own_storages(of_inputs=True)]
+            self._inputs_sent = sum(parcel.size for parcel in self._parcels)
+            in_slots = self._own_storages(of_inputs=False) if with_slots else ()
+            self._parcels += (Parcel(*found, host) for found in in_slots)
+
+    def let_go(self) -> int:
+        """Free what has been sent, and give its bytes."""
+        for parcel in self._parcels:
+            parcel.let_go()
+        self.away[:], self.inputs_away = (
+            (parcel.size for parcel in self._parcels),
+            self._inputs_sent,
+        )
+        self._count()
+        return sum(self.away)
+
+    def fetch(self) -> None:
+        """Start bringing back what is on the host."""
+        for parcel in self._parcels:
+            self.keeper.track(parcel.fetch())
+
+    def _take_back(self) -> None:
+        self.fetch()
+        while self._parcels:
+            self._parcels.pop().hand_back()
+        self.inputs_away = 0
+        self._count()
+
+    def _own_storages(self, of_inputs: bool) -> list[tuple[UntypedStorage, list[Any]]]:
+        """Those that the step made and only this call holds, each with what holds it here."""
+        made, holders = self.keeper.tally.sizes, dict[int, list[Any]]()
+        for holder in (*self.inputs, *self.slots()):
+            tensor = holder.tensor
+            if type(tensor) is Tensor and not (
+                tensor.is_conj() or tensor.is_neg() or holder.is_overwritten
+            ):
+                for key in storages_on(self.device, [tensor]).keys() & made.keys():
+                    holders.setdefault(key, []).append(holder)
+                    if isinstance(holder, Input) and holder.is_own:
+                        holder.fill(tensor.detach())  # so that its other holders can be counted
+        tensor = None
+        found = (
+            (x[0].tensor.untyped_storage(), x)
+            for key, x in holders.items()
+            if (key in self.reads) == of_inputs
+        )
+        return [(s, x) for s, x in found if compat.owners(s) == len(x) and s.nbytes() > SMALL_BYTES]
+
     # The second run
 
     def unpack(self, slot: Slot) -> Tensor:
+        if self.resume and torch_compat.in_backward() and not compat.faking():
+            self.resume()
         if self._outer_hooks:
             if compat.faking():
                 form = self.forms[slot.number]
@@ -288,6 +382,8 @@ class RegionCall:
         elif not self.in_backward and torch_compat.in_backward() and not compat.faking():
             self.in_backward = True
             self.keeper.before_backward(self)
+        if self._parcels:
+            self._take_back()
         if slot.tensor is None:
             self._refill()
         if slot.is_overwritten:  # hooks turn autograd's own check off

@@ -46,6 +46,18 @@ def head_of(model: nn.Module, blocks: list[nn.Module]) -> nn.Linear | None:
     return max(reversed(widening), key=lambda layer: layer.out_features, default=None)
 
 
+def norms_beside(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """Those that are called beside a stack of blocks, as a transformer's last one is."""
+    children = (
+        child for parent in (model, *leading_to(model, blocks)) for child in parent.children()
+    )
+    return [
+        m
+        for m in children
+        if type(m).__name__.endswith(("RMSNorm", "LayerNorm")) and m not in blocks and blocks
+    ]
+
+
 def leading_to(
     model: nn.Module, blocks: list[nn.Module], with_stacks: bool = False
 ) -> list[nn.Module]:

@@ -26,6 +26,8 @@ from acsolve.pytorch.regions.storages import parts, storages
 # by its own identity, since many may lie in one storage.
 Identity = StorageWeakRef | int
 
+STREAMED = "acsolve_streamed"  # marks the storage of a weight's copy, which is not the step's
+
 _MOST_KNOWN = 32  # measurements of the code at one place in the step
 
 
@@ -105,6 +107,7 @@ class Trace:
         self._in_plans: set[int | None] = set()  # alive for as long as some plan says
         self._taken: list[Edge] = []  # where gradients will leave the regions
         self._given: dict[Edge, int | None] = {}  # and where they will enter them
+        self._streamed: dict[int, int] = {}  # the call that each copy of a weight is for
         self._is_exact, self.varies = True, False
 
     def __enter__(self) -> None:
@@ -149,6 +152,9 @@ class Trace:
         """Note a region that has run."""
         indices = self._tensors(arguments)
         self._in_plans.update(indices)
+        for index, x in zip(indices, arguments, strict=True):
+            if index is not None and any(STREAMED in vars(s) for s in storages([x]).values()):
+                self._streamed[index] = len(self._entries)
         self._taken += backward.edges_of(arguments)
         self._entries.append(_Entry(visit, indices, self._tensors(results)))
         for result, index in zip(results, self._entries[-1].results, strict=True):
@@ -177,7 +183,10 @@ class Trace:
         released = self._in_plans - set(self._tensors(returned))
         last_call = dict.fromkeys(released, len(self._entries) - 1) | self._last_call
         shared = (
-            Shared(0, last_call.get(index) if isinstance(key, StorageWeakRef) else None)
+            # A copy's gradient leaves with its call, as that of any tensor which is made for one.
+            Shared(1, self._streamed[index])
+            if index in self._streamed
+            else Shared(0, last_call.get(index) if isinstance(key, StorageWeakRef) else None)
             for key, index in self._index.items()
         )
         calls = (Call(place, x.arguments, x.results) for place, x in enumerate(self._entries))

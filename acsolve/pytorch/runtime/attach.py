@@ -1,7 +1,8 @@
 """Attach to a model's modules once, in a way that copies, pickles and replicas understand."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -21,19 +22,43 @@ class Role(Enum):
     PATH = auto()  # one between that and its blocks, which some trainers call directly
     BLOCK = auto()
     HEAD = auto()
+    NORM = auto()  # one beside the blocks, which is a region too if it is large
+    WEIGHTS = auto()  # any other layer whose weights are streamed
+    MOVE = auto()  # of a module whose weights are streamed, what `.to(...)` calls
     TRIPWIRE = auto()  # in a model with no blocks, it notices a call that bypasses the root
+
+
+_NAMES = {Role.ROOT: compat.CALL, Role.PATH: compat.CALL, Role.MOVE: compat.APPLY}
 
 
 class Running(Protocol):
     """The call of a step that is under way on this thread."""
 
-    def intercept(self, attachment: "Attachment", args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def owns(self, attachment: "Attachment") -> bool:
+        """Whether the module is a part of its model."""
+
+    def intercept(
+        self, attachment: "Attachment", args: Any, kwargs: dict[str, Any], resume: Any = None
+    ) -> Any:
+        """Run one of those. `resume` is to be called before its backward."""
+
+    def unmetered(self) -> AbstractContextManager[None]:
+        """Inside, what is allocated is not the step's."""
 
 
 # Starts a step from a module that is called while none runs. It is told if Inductor is wanted.
 Entry = Callable[["Attachment", Any, dict[str, Any], bool], Any]
 
 running: ContextVar[Running | None] = ContextVar("running", default=None)
+
+
+@contextmanager
+def while_running(step: Running) -> Iterator[None]:
+    token = running.set(step)
+    try:
+        yield
+    finally:
+        running.reset(token)
 
 
 class Attachment:
@@ -45,6 +70,7 @@ class Attachment:
         self.module, self.name, self.role, self.entry = module, name, role, entry
         self.previous = vars(module).get(name)  # an attribute that had taken that place already
         self.source = self  # of a replica's, the attachment that it was made from
+        self.fetch: Callable[..., Any] | None = None  # see `Placement.fetched`
         self.is_apart = False  # whether its block has proved unlike others of its kind
 
     @property
@@ -53,11 +79,17 @@ class Attachment:
 
     __wrapped__ = original  # for `inspect.signature`
 
+    @property
+    def called(self) -> Any:
+        """What a step that starts here runs. A block is then its only region."""
+        return self if self.role is Role.BLOCK else self.original
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return self._call(args, kwargs, False)
         is_planned = torch.is_grad_enabled() or "labels" in kwargs
-        if self.role is Role.TRIPWIRE or torch.compiler.is_exporting() or not is_planned:
+        is_idle = self.role is Role.TRIPWIRE or torch.compiler.is_exporting() or not is_planned
+        if is_idle and self.fetch is None:
             if self.previous is not None:
                 return self.previous(*args, **kwargs)
             return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
@@ -65,14 +97,29 @@ class Attachment:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call(self, args: Any, kwargs: dict[str, Any], wants_inductor: bool) -> Any:
-        if (step := running.get()) is not None:
-            if wants_inductor:
-                vars(step)["wants_inductor"] = True
-            if (result := step.intercept(self, args, kwargs)) is not NotImplemented:
-                return result
-        if self.entry is None:
-            return self.original(*args, **kwargs)
-        return self.entry(self, args, kwargs, wants_inductor)
+        step = running.get()
+        if step is None or not step.owns(self):
+            entry = self.entry
+            return (
+                entry(self, args, kwargs, wants_inductor)
+                if entry
+                else self._run(None, args, kwargs)
+            )
+        if wants_inductor and hasattr(step, "wants_inductor"):
+            step.wants_inductor = True
+        return self._run(step, args, kwargs)
+
+    def _run(self, step: Running | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        """With its weights on the device."""
+        fetched = self.fetch and self.fetch(self.module, step.unmetered if step else nullcontext)
+        with fetched or nullcontext([None]) as lease:
+            result = (
+                step.intercept(self, args, kwargs, lease[0])
+                if step
+                else self.original(*args, **kwargs)
+            )
+            lease.append(result)
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For when another library has moved it to an attribute of its own."""
@@ -85,7 +132,7 @@ def _inert(module: nn.Module, name: str, previous: Any) -> Any:
 
 def attach(module: nn.Module, role: Role, entry: Entry | None = None) -> Attachment:
     """A block's `forward` is taken, so that its own hooks, such as FSDP's, run once, around it."""
-    name = compat.CALL if role in (Role.ROOT, Role.PATH) else "forward"
+    name = _NAMES.get(role, "forward")
     attributes = vars(module)
     own: dict[str, Attachment] = attributes.setdefault(_KEY, {})
     # accelerate's `forward` moves the inputs to the module's device, and then calls the old one.
@@ -121,7 +168,7 @@ def enabled_step(module: nn.Module) -> Any:
 def detach(module: nn.Module) -> None:
     """An attachment that other code has wrapped since cannot be taken out, and does nothing."""
     for attachment in attachments_of(module):
-        attachment.entry = None
+        attachment.entry = attachment.fetch = None
     _strip(vars(module))
 
 
@@ -133,6 +180,7 @@ def attach_inside(
     attachments = [attach(block, Role.BLOCK, entry) for block in found]
     if (head := finding.head_of(model, found)) is not None:
         attachments.append(attach(head, Role.HEAD))
+    attachments += (attach(norm, Role.NORM) for norm in finding.norms_beside(model, found))
     if entry is not None:
         attachments += (
             attach(module, Role.PATH, entry) for module in finding.leading_to(model, found)

@@ -1,7 +1,10 @@
 """One call of a step, while its forward runs: each region gets room, a plan and an executor."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,20 +17,22 @@ from acsolve.pytorch.executors.inductor import tuning
 from acsolve.pytorch.fx.values import Sizes
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.calls import RegionCall
-from acsolve.pytorch.regions.deferred import Deferred, Head, deferred_linear
+from acsolve.pytorch.regions.deferred import Deferred, Head, computed, deferred_linear
 from acsolve.pytorch.regions.signature import Signature, tensors_among
+from acsolve.pytorch.regions.state import State
 from acsolve.pytorch.regions.storages import PLAIN, storages_on
 from acsolve.pytorch.regions.trace import Trace
 from acsolve.pytorch.runtime import engines
 from acsolve.pytorch.runtime.assigning import Assignment
 from acsolve.pytorch.runtime.attach import Attachment, Role
 from acsolve.pytorch.runtime.ledger import Account, Overflow
-from acsolve.pytorch.runtime.outcome import EagerVisit, TracedVisit, Visit
+from acsolve.pytorch.runtime.outcome import EagerVisit, Outcome, TracedVisit, Visit
 from acsolve.pytorch.runtime.regions import Means, Regions
 
 if TYPE_CHECKING:
     from acsolve.pytorch.executors.traced import TracedRegion
 
+_NORM_COPIES = 32  # of its input: about twelve in float32, and the rest of the step
 _EFFICIENT_ROWS = 1024  # in a chunk of the loss, since each chunk passes over the head's gradient
 
 
@@ -56,20 +61,70 @@ class StepCall:
         self.largest: Any = {}  # the sizes that the user has named
         self.wants_inductor = False
         self.chunks = 1  # of the loss
-        self.is_fresh = False  # whether it is the step's first
+        self._resume: Any = None  # fetches the running block's weights again, for its backward
         self._traced = 0  # calls to traced regions so far
         self._block_need = 0  # the most that the backward of one block takes
 
-    def intercept(self, attachment: Attachment, args: Any, kwargs: dict[str, Any]) -> Any:
-        """What a module of this step's model does. NotImplemented for another model's."""
-        if attachment.source not in self.regions.attachments:
-            return NotImplemented
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        with self.trace:
+            result = function(*args, **kwargs)
+            for head in self.heads:
+                head.loss = None
+            # Logits that went into no loss are sure to be read, and so count against the limit.
+            for tensor in tensors_among(result) if self.heads and not self.unchunked else ():
+                if isinstance(tensor, Deferred):
+                    computed(tensor)
+        return result
+
+    def outcome(self, results: Sequence[Tensor]) -> Outcome:
+        """Once it has returned `results`, or has been stopped and has none."""
+        traced, reserves = self.trace.finished(results), self.means is not Means.EAGER
+        for visit in traced.visits if self.account.uses_host else ():
+            if isinstance(visit, Visit) and (call := visit.call()) is not None:
+                visit.movable = call.assumed_away = call.inputs_away + call.movable_inputs
+        outcome = Outcome.of(traced, self.account, reserves, self.options.consumed)
+        batch = next(iter(self.signature.sizes), None)
+        return replace(outcome, batch=batch, chunks=self.chunks, unchunked=self.unchunked)
+
+    def undo(self, state: State | None) -> bool:
+        """Take back what it did since `state`. One rank alone cannot run a collective again."""
+        account, has_talked = (
+            self.account,
+            self.regions.is_distributed or self.account.has_exchanged,
+        )
+        if (
+            state is None
+            or state.obstacle
+            or has_talked
+            or account.has_overwritten
+            or state.changed()
+        ):
+            return self.means is Means.WHOLE and not self.trace.has_entries
+        state.restore()
+        return True
+
+    def owns(self, attachment: Attachment) -> bool:
+        return attachment.source in self.regions.attachments
+
+    def unmetered(self) -> AbstractContextManager[None]:
+        return self.trace.paused() if self.trace.can_pause else nullcontext()
+
+    def intercept(
+        self, attachment: Attachment, args: Any, kwargs: dict[str, Any], resume: Any = None
+    ) -> Any:
+        """What a module of this step's model does."""
+        role, self._resume = attachment.role, resume
         if self.means is not Means.WHOLE and self.trace.can_pause and not compat.under_transform():
-            if attachment.role is Role.BLOCK:
+            if role is Role.BLOCK or (role is Role.NORM and self._is_large(args)):
                 return self._block(attachment, args, kwargs)
-            if attachment.role is Role.HEAD and attachment.previous is None and len(args) == 1:
+            if role is Role.HEAD and attachment.previous is None and len(args) == 1:
                 return self._head(attachment.module, args[0])  # type: ignore[arg-type]
         return attachment.original(*args, **kwargs)
+
+    def _is_large(self, args: Any) -> bool:
+        """Whether a norm of these takes so much that it must be tiled, as the blocks are."""
+        size = sum(x.nbytes for x in tensors_among(args))
+        return self.means is Means.TRACED and _NORM_COPIES * size > (self.account.cap or math.inf)
 
     # Blocks
 
@@ -163,6 +218,7 @@ class StepCall:
                 self.account.track(storage)
         if call is not None:
             visit.follow(call)
+            call.resume = self._resume
             self._block_need = max(self._block_need, call.backward_bytes)
             if self.is_limited:
                 self.account.add(call)

@@ -33,6 +33,7 @@ def own_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 # An attribute of this name takes the place of the class's own in every call of a module. Unlike
 # `forward`, no trainer replaces it, and unlike the one that `Module.compile` sets, it is copied.
 CALL = "_call_impl"
+APPLY = "_apply"  # by which `.to(...)` converts the tensors of a module and of those inside it
 REPLICATE = "_replicate_for_data_parallel"
 HOOKED_FORWARD = "_old_forward"  # where accelerate keeps `forward`, once it has wrapped it
 

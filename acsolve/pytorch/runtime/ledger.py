@@ -21,6 +21,7 @@ from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.state import SMALL_BYTES
 from acsolve.pytorch.regions.storages import Tally, storages
 from acsolve.pytorch.runtime import allocator
+from acsolve.pytorch.runtime.host import Host
 from acsolve.pytorch.runtime.room import CAUTION, Room
 
 
@@ -54,18 +55,40 @@ class Ledger:
         with self._lock:
             return list(takewhile(lambda call: call is not before, list(self._calls.values())))
 
-    def release(self, size: float, among: Iterable[RegionCall]) -> int:
-        """Lower these calls until they have given up `size` bytes. Gives what they gave up."""
+    def release(self, size: float, among: Iterable[RegionCall], host: Host | None = None) -> int:
+        """Have these calls give up `size` bytes, cheapest first. Gives what they gave up."""
         with self._lock:
-            prices = {call: price for call in among if (price := call.price()) is not None}
-            freed = 0
-            while prices and freed < size:
-                call = min(prices, key=prices.__getitem__)
-                freed += call.lower()
-                if (price := call.price()) is None:
-                    del prices[call]
+            calls, freed = list(among), 0
+            away = sum(call.is_away for call in calls)
+
+            def next_step(call: RegionCall) -> tuple[float, bool] | None:
+                """Its price, and whether it is to the host."""
+                sending = (
+                    host.price(call, away) if host and not (call.is_busy or call.is_away) else None
+                )
+                steps = ((call.price(), False), (sending, True))
+                return min(
+                    ((price, sends) for price, sends in steps if price is not None), default=None
+                )
+
+            steps = {call: step for call in calls if (step := next_step(call))}
+            while steps:
+                call = min(steps, key=steps.__getitem__)
+                step = next_step(call) if host else steps[call]  # the host may have filled up
+                if step != steps[call]:
+                    pass
+                elif host and steps[call][1] and (freed < size or away):
+                    call.send(host.memory, with_slots=host.is_asked_for)
+                    if freed >= size:
+                        break  # it is likely to be next, so its copy runs beside the next block
+                    freed, away = freed + call.let_go(), away + 1
+                    step = None
+                elif freed < size:
+                    freed += call.lower()
+                    step = next_step(call)
                 else:
-                    prices[call] = price
+                    break
+                steps.pop(call) if step is None else steps.update({call: step})
         if freed:
             torch.clear_autocast_cache()  # it would keep each weight's cast to the end of forward
         return freed
@@ -99,6 +122,7 @@ class Account:
         self.reserved = 0  # of the device, for gradients and state that do not exist yet
         self.overhead = Overhead()
         self.is_strict = False  # whether a call is stopped before it passes the limit
+        self.uses_host = False
         self.has_exchanged = False  # whether a collective has run
         self.has_overwritten = False  # a tensor that was there before it, of more than a few bytes
         self.gradients = 0  # the bytes of its weights', which autograd sums over pending calls
@@ -108,6 +132,7 @@ class Account:
         self._calls: weakref.WeakSet[RegionCall] = weakref.WeakSet()
         self._in_backward = False
         self._has_collected = False
+        self._room_in_backward = 0
 
     # What there is
 
@@ -167,6 +192,12 @@ class Account:
         self._calls.add(call)
         self.devices.add(call.device)
         ledger_of(call.device if self.room.limit.whole else self.device).add(call)
+        if (
+            self.uses_host
+            and call.device.type == "cuda"
+            and (sent := [x for x in self._calls if x.is_away])
+        ):
+            self.room.in_transit = max(sum(x.away) for x in sent)
         if self._outside(call.device) is None:
             self._hold_little(call.device)
 
@@ -175,7 +206,7 @@ class Account:
         need is certain, and the call is stopped there if it is not met."""
         ledger, margin = ledger_of(device or self.device), self.margin(device)
         while self.cap is not None and (short := need + margin - self.free(device)) > 0:
-            if not ledger.release(short, self.lowerable(device)):
+            if not ledger.release(short, self.lowerable(device), self._host(device)):
                 if place and self.is_strict and short > margin:
                     raise Overflow(self.tally.bytes + need, place)
                 return
@@ -200,7 +231,8 @@ class Account:
         freed = 0
         for device in self.devices:
             calls = ledger_of(device).calls()
-            freed += ledger_of(device).release(sum(call.held for call in calls) / 2, calls)
+            half = max(sum(call.held for call in calls) / 2, 1)
+            freed += ledger_of(device).release(half, calls, self._host(device))
             self.room.refresh(device)
         if not (freed or self._has_collected):
             self._has_collected = True
@@ -222,18 +254,28 @@ class Account:
     def prepare_backward(self, beside: int = 0) -> int:
         """Lower what must be, for backward to fit. Gives the bytes by which it still does not."""
         ledger, most, margin = ledger_of(self.device), 0, self.margin()
-        own = {call for call in self._calls if not call.is_traced or self.lowers_traced}
+        # Whether what each call holds is on top of the floors, and not a part of them.
+        counted = {call: not call.is_traced or self.lowers_traced for call in self._calls}
         calls, room = self.lowerable(), self.free() + self.tally.bytes - beside
         places = {call: place for place, call in enumerate(calls)}
         for reference, floor in self.needs:
             if (call := reference and reference()) is None and reference is not None:
                 continue
             earlier = calls[: places.get(call)] if call else calls
-            while (over := floor + sum(x.held for x in earlier if x in own) - room) + margin > 0:
-                if not ledger.release(over + margin, earlier):
+            while (
+                over := floor
+                + sum(
+                    x.held * counted[x] + x.assumed_away - x.inputs_away
+                    for x in earlier
+                    if x in counted
+                )
+                - room
+            ) + margin > 0:
+                if not ledger.release(over + margin, earlier, self._host()):
                     most = max(most, over)
                     break
                 room = self.free() + self.tally.bytes - beside
+        self._room_in_backward = room - margin + self.room.in_transit
         return most
 
     def before_backward(self, call: RegionCall) -> None:
@@ -241,7 +283,22 @@ class Account:
         if not self._in_backward:
             self._begin_backward()
         if self.room.reads_allocator(call.device):
-            self.make_room(call.backward_bytes - call.held, call.device)
+            self.make_room(call.backward_bytes - call.held + call.inputs_away, call.device)
+        if self.uses_host:
+            call.fetch()
+            self._fetch_ahead(call)
+
+    def _fetch_ahead(self, call: RegionCall) -> None:
+        """Bring back the tensors of the call whose backward is next, if there is room for both."""
+        earlier = [x for x in self.lowerable(call.device, before=call) if x.keeper is self]
+        floor = next((x.floor for x in self.needs if x.call and x.call() is call), None)
+        if earlier and earlier[-1].is_away and floor is not None:
+            held = sum(x.held + x.assumed_away - x.inputs_away for x in earlier)
+            if floor + held + sum(earlier[-1].away) <= self._room_in_backward:
+                earlier[-1].fetch()
+
+    def _host(self, device: torch.device | None = None) -> Host | None:
+        return self.room.host(device or self.device) if self.uses_host else None
 
     def _begin_backward(self, *_: object) -> None:
         if self._in_backward:

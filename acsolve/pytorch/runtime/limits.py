@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -12,15 +11,14 @@ from acsolve.core.step import Resident
 from acsolve.planning.options import Options
 from acsolve.planning.report import overfull
 from acsolve.pytorch import compat
+from acsolve.pytorch.offload.link import link_to
 from acsolve.pytorch.runtime.available import free_bytes
+from acsolve.pytorch.runtime.ladder import Rung
 from acsolve.pytorch.runtime.ledger import Account
 from acsolve.pytorch.runtime.planner import Refusal
-from acsolve.pytorch.runtime.regions import Means
+from acsolve.pytorch.runtime.regions import Means, Regions
 from acsolve.pytorch.runtime.resident import Holdings, is_trained
 from acsolve.pytorch.runtime.room import CAUTION, Room
-
-if TYPE_CHECKING:
-    pass
 
 _HOST_READING_SECONDS = 1.0  # for which a reading of the host's free memory is good
 
@@ -29,28 +27,42 @@ class Limits:
     """Opens an account for each call."""
 
     def __init__(self, model: object, options: Options) -> None:
-        self.options, self.room = options, Room(options.limit)
+        self.options, self.room = options, Room(options.limit, options.offload)
         self.holdings = Holdings(model, options.optimizers)
         self._has_buckets = isinstance(model, nn.parallel.DistributedDataParallel)
         self._host = (-_HOST_READING_SECONDS, 0)  # when it was read, and the bytes
         self._resident = Resident()  # as it was last counted
         self.close = self.holdings.watch_optimizers() if options.limit.whole else lambda: None
 
-    def open(self, means: Means, arguments: object, volume: int) -> Account:
+    def open(
+        self, rung: Rung, arguments: object, volume: int, regions: Regions | None = None
+    ) -> Account:
         """Traced plans count on room for every gradient, so that one serves an accumulation."""
         limit, room = self.options.limit, self.room
         self._require_hooks()
+        if regions and (placement := regions.placement):
+            if not room.accounts:
+                placement.prepare()
+            self.holdings.place(placement.device, placement.on_host(), placement.window)
         account = Account(room, device := self.holdings.device(arguments), volume)
         if not compat.detect_fake_mode():
             account.open()
         account.cap, account.size = limit.size, limit.size
+        if rung.uses_host and regions:
+            account.uses_host, room.blocks = True, len(regions.blocks_found)
+            link_to(self.options.offload, device) if self.options.offload else None
+        if not limit.whole and limit.size and (window := self.holdings.window):
+            account.cap, account.resident = limit.size - window, Resident(buffers=window)
         account.is_strict = limit.kind == "peak" and limit.size is not None
         if limit.whole:
             buckets = self._has_buckets or compat.inside_ddp()
             resident, gradients, state = self.holdings.count(
                 arguments, self.options.consumed, buckets
             )
-            self._resident, account.reserved = resident, gradients + state + resident.during
+            self._resident, account.reserved = (
+                resident,
+                gradients + state + resident.during + self.holdings.window,
+            )
             if room.reads_allocator(device):
                 account.size = room.ceiling(device)
             elif limit.size is None:
@@ -61,7 +73,7 @@ class Limits:
                     + resident.total
                     - account.reserved
                 )
-            if means is Means.EAGER:
+            if rung.means is Means.EAGER:
                 account.reserved -= gradients
                 after = resident.after + gradients
                 resident = replace(resident, gradients=resident.gradients - gradients, after=after)
@@ -89,6 +101,12 @@ class Limits:
         return (
             account if wanted * max(1, room.most_pending - len(account.others())) <= free else None
         )
+
+    def room_on(self, device: torch.device) -> int:
+        """The bytes that the limit gives all of training there, as far as that is known."""
+        if self.room.reads_allocator(device):
+            return self.room.ceiling(device)
+        return (self.options.limit.whole and self.options.limit.size) or free_bytes(device)
 
     def require_room(self, account: Account) -> None:
         """Refuse at once if the limit does not even hold the weights and their like."""

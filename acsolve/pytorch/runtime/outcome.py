@@ -15,8 +15,10 @@ from acsolve.planning.variants import Variant
 from acsolve.pytorch.executors.eager.region import Profile
 from acsolve.pytorch.fx.values import Sizes
 from acsolve.pytorch.regions.calls import Level, RegionCall
+from acsolve.pytorch.regions.measurement import LOOSENESS
 from acsolve.pytorch.regions.trace import EagerCode, Gradient, Traced
 from acsolve.pytorch.runtime.ledger import Account, Need
+from acsolve.pytorch.runtime.placement import Demand
 
 if TYPE_CHECKING:
     from acsolve.pytorch.executors.traced import TracedRegion
@@ -34,9 +36,11 @@ class Visit:
     is_repeatable: bool = False
     excess: int = 0  # bytes that its backward may take beyond its lowest plan's
     is_exact: bool = True
+    movable: int = 0  # the bytes of its inputs that can wait on the host
+    away: Sequence[int] = ()  # those of each of its tensors that has
 
     def follow(self, call: RegionCall) -> None:
-        self.call, self.reached = weakref.ref(call), call.reached
+        self.call, self.reached, self.away = weakref.ref(call), call.reached, call.away
         self.is_repeatable = not call.obstacle
 
 
@@ -106,7 +110,7 @@ class Outcome:
 
     @property
     def has_lowered(self) -> bool:
-        return any(visit.reached for visit in self.visits if isinstance(visit, Visit))
+        return any(visit.reached or visit.away for visit in self.visits if isinstance(visit, Visit))
 
     @property
     def gradient_bytes(self) -> int:
@@ -152,7 +156,13 @@ class Outcome:
         calls = []
         for call, visit in zip(step.calls, self.visits, strict=True):
             is_traced = isinstance(visit, TracedVisit)
-            calls.append(replace(call, keeps_arguments=is_traced and visit.is_repeatable))
+            calls.append(
+                replace(
+                    call,
+                    keeps_arguments=is_traced and visit.is_repeatable,
+                    away=getattr(visit, "movable", 0),
+                )
+            )
             for position, size in visit.gradients.items() if is_traced else ():
                 if (gradient := known.get(index := call.arguments[position])) is None:
                     continue
@@ -168,16 +178,30 @@ class Outcome:
             step, uncompiled=sum(unplanned.values()), resident=self.resident, overhead=self.overhead
         )
 
+    def unplanned(self) -> StepPlan:
+        """The step with nothing recomputed or split."""
+        visits = enumerate(self.visits)
+        return self.with_plans(
+            [
+                Plan.plain(x.plan.variants, Variant()) if x in self.route else self._plan(i, None)
+                for i, x in visits
+            ]
+        )
+
+    def demand(self, floor: StepPlan, account: Account) -> Demand:
+        plain, room = self.unplanned(), (self.cap or 0) - account.margin()
+        blocks = sum(isinstance(visit, Visit) for visit in self.visits) or 1
+        price = (floor.cost - plain.cost) / max(plain.used() - floor.used(), 1)
+        spare = int(room - LOOSENESS * floor.used()), room - plain.used()
+        return Demand(*spare, plain.cost / 3 / blocks, price)
+
     def comparisons(self) -> dict[str, Any]:
         """What a report says of other ways to run the step."""
-        floors, plain, again = self.floors(with_traced=False), [], 0.0
-        for index, (visit, floor) in enumerate(zip(self.visits, floors, strict=True)):
-            is_traced = isinstance(visit, TracedVisit)
-            plain.append(
-                Plan.plain(floor.variants, Variant()) if is_traced else self._plan(index, None)
-            )
-            again += plain[-1].forward_cost if is_traced else floor.cost - plain[-1].cost
-        unplanned = self.with_plans(plain)
+        unplanned, floors = self.unplanned(), self.floors(with_traced=False)
+        again = sum(
+            plain.forward_cost if isinstance(visit, TracedVisit) else floor.cost - plain.cost
+            for visit, floor, plain in zip(self.visits, floors, unplanned.by_call, strict=True)
+        )
         room = (self.cap or 0) - self.gradient_bytes * (
             not self.reserves_gradients or not self.limit.whole
         )
@@ -189,6 +213,7 @@ class Outcome:
             "roomy_batch": max(
                 0, (self.batch or 0) * room // max(unplanned.used() + self.unchunked, 1)
             ),
+            "offloaded_bytes": sum(sum(x.away) for x in self.visits if isinstance(x, Visit)),
             "checkpointing_cost": again / (unplanned.cost or 1),
         }
 
@@ -197,7 +222,12 @@ class Outcome:
 
     def as_run(self) -> StepPlan:
         """With each call as far down as it has gone by now."""
-        return self.with_plans([self._plan(i, _deepest(v)) for i, v in enumerate(self.visits)])
+        sent = (sum(getattr(visit, "away", ())) for visit in self.visits)
+        calls = tuple(
+            replace(call, away=size) for call, size in zip(self.step.calls, sent, strict=False)
+        )
+        plans = [self._plan(index, _deepest(visit)) for index, visit in enumerate(self.visits)]
+        return StepPlan.of(replace(self.step, calls=calls), plans, self.limit, self.cap)
 
     def floors(self, with_traced: bool) -> list[Plan]:
         """For each call, its plan once it has given up all that it can."""

@@ -167,7 +167,7 @@ class Planner:
             return self._wish
         return next((cap for known, cap in self._caps if known == signature), None)
 
-    def assignments_for(self, signature: Signature) -> tuple[Any, list[Assignment]]:
+    def assignments(self) -> tuple[Any, list[Assignment]]:
         if region := compat.enclosing_checkpoint():
             self._enclosing.add(region)
         return self._choose, self._assignments
@@ -375,7 +375,11 @@ def _report(
 ) -> StepReport:
     report = planner()._noted(assess(planned(), ran=True), outcome).noting(*planner().breaks)
     lowest = floor.used() + outcome.resident.total if not outcome.route else None
-    return replace(report, lowest_bytes=lowest, **outcome.comparisons())  # type: ignore[no-any-return]
+    placement = planner().regions.placement
+    streamed = (
+        sum(x.nbytes for unit in placement.streamed for x in unit.weights) if placement else 0
+    )
+    return replace(report, lowest_bytes=lowest, streamed_bytes=streamed, **outcome.comparisons())  # type: ignore[no-any-return]
 
 
 def _claim(planner: Callable[[], Planner | None], size: int, cause: str) -> None:

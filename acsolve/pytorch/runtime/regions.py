@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
@@ -26,11 +27,13 @@ from acsolve.pytorch.capture.dynamo import (
 )
 from acsolve.pytorch.executors.eager.region import EagerRegion
 from acsolve.pytorch.fx.values import Sizes
+from acsolve.pytorch.offload.link import counting_the_processor
 from acsolve.pytorch.regions import compat as region_compat
 from acsolve.pytorch.regions import finding
 from acsolve.pytorch.regions.trace import EagerCode
 from acsolve.pytorch.runtime import attach, engines
 from acsolve.pytorch.runtime import compat as runtime_compat
+from acsolve.pytorch.runtime.placement import Placement
 from acsolve.pytorch.runtime.resident import is_trained
 
 if TYPE_CHECKING:
@@ -63,7 +66,10 @@ class Regions:
         goal: Goal = "run",
     ) -> None:
         """`keywords` are `torch.compile`'s, and `compile_graph` is its back end."""
-        self.model, self.options, self.goal, self._keywords = model, options, goal, keywords
+        self.model, self.goal, self._keywords = model, goal, keywords
+        self.compiles = options.backend == "inductor"  # whether traced regions go to Inductor
+        self.options = options if self.compiles else replace(options, backend="aot_eager")
+        self.placement: Placement | None = None  # of weights, if the user has named a device
         self.blocks = (
             blocks if isinstance(model, nn.Module) and options.limit.kind == "peak" else False
         )
@@ -81,7 +87,30 @@ class Regions:
 
     @property
     def solve(self) -> Solve:
-        return CachedSolver(self.options, plan_cache()).solve_for_training
+        solve, offload = (
+            CachedSolver(self.options, plan_cache()).solve_for_training,
+            self.options.offload,
+        )
+        return partial(counting_the_processor, solve, offload) if offload else solve
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.placement is not None and bool(self.placement.streamed)
+
+    @property
+    def blocks_found(self) -> list[nn.Module]:
+        """In the model's own order."""
+        found = {x.module for x in self.attachments if x.role is attach.Role.BLOCK}
+        return [module for module in self.model.modules() if module in found] if found else []
+
+    def compile_from_now_on(self) -> None:
+        self.compiles, self.options = True, replace(self.options, backend="inductor")
+
+    def place(self, device: torch.device, room: int) -> None:
+        """Have the model compute on `device`, with the weights that do not fit there streamed."""
+        self.placement = Placement(self.model, self.blocks_found, device, room)
+        self._layout = None
+        self.find()
 
     def find(self) -> None:
         """Attach to the model's regions, unless its modules are those that were found last time."""
@@ -98,6 +127,13 @@ class Regions:
             tables = (vars(module)[region_compat.CHILDREN] for module in holders)
             self._layout = [(table, list(table.values())) for table in tables]
         self.attachments |= set(attach.attachments_of(self.model) if self.entry else ())
+        for module in self.placement.units if self.placement else ():
+            assert self.placement is not None
+            found_here = (x for x in self.attachments if x.module is module and x.name == "forward")
+            forward = next(found_here, None) or attach.attach(module, attach.Role.WEIGHTS)
+            forward.fetch = self.placement.fetched
+            self.attachments.add(forward)
+            attach.attach(module, attach.Role.MOVE, self.placement.moved)
 
     def detach(self) -> None:
         """Leave the model's insides as they were, as Dynamo must find them to trace it whole."""

@@ -39,7 +39,13 @@ class Holdings:
         """The meta device stands for `meta_as`."""
         self._model, self._given, self._meta_as = model, optimizers, meta_as
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # that have taken a step
+        self.window, self._on_host = 0, set[int]()
+        self._device: torch.device | None = None
         self.refresh()
+
+    def place(self, device: torch.device, on_host: set[int], window: int) -> None:
+        """The weights with these identities are streamed to `device`, `window` bytes at a time."""
+        self._device, self._on_host, self.window = device, on_host, window
 
     def refresh(self) -> None:
         """Look again for the model's tensors, which may have been replaced."""
@@ -59,6 +65,8 @@ class Holdings:
         ]
 
     def device(self, arguments: object = ()) -> torch.device:
+        if self._device is not None:
+            return self._device
         places = (x.device for x in (*self.weights, *tensors_among(arguments)))
         device = next((d for d in places if d.type != "cpu"), torch.device("cpu"))
         if device.type == "meta" and self._meta_as:
@@ -82,28 +90,36 @@ class Holdings:
     def count(self, arguments: object, consumed: bool, buckets: bool = False) -> Counted:
         """With `consumed` gradients, those with hooks take no room. DDP's `buckets` copy them."""
         device, seen = self.device(arguments), set[int]()
+        here = [x for x in self.weights if id(x) not in self._on_host]
 
         def size(group: Iterable[Tensor]) -> int:
-            here = storages(x for x in parts(group) if x.is_meta or x.device == device)
-            new = [storage.nbytes() for key, storage in here.items() if key not in seen]
-            seen.update(here)
+            found = storages(x for x in parts(group) if x.is_meta or x.device == device)
+            new = [storage.nbytes() for key, storage in found.items() if key not in seen]
+            seen.update(found)
             return sum(allocated(n, device) for n in new)
 
-        weights, inputs, buffers = map(
-            size, (self.weights, tensors_among(arguments), self._buffers)
-        )
-        trained = (x for x in self.weights if is_trained(x) and (x.is_meta or x.device == device))
+        weights, inputs, buffers = map(size, (here, tensors_among(arguments), self._buffers))
+        trained = (x for x in here if is_trained(x) and (x.is_meta or x.device == device))
         kept = [x for x in trained if not (consumed and compat.accumulation_hooks(x))]
         gradients = sum(map(gradient_bytes, kept))
-        state = size(tensors([list(x.state.values()) for x in self._optimizers()]))
-        needs = [need for x in self._given if (need := _predicted(x, device))]
+        state = size(
+            tensors(
+                [
+                    own
+                    for x in self._optimizers()
+                    for key, own in x.state.items()
+                    if id(key) not in self._on_host
+                ]
+            )
+        )
+        needs = [need for x in self._given if not self._on_host and (need := _predicted(x, device))]
         temporaries = max((need.temporaries for need in needs), default=0)
         missing = max(0, sum(sum(need.state) for need in needs) - state)
         resident = Resident(
             weights=weights,
             gradients=gradients * (1 + buckets),
             state=state + missing,
-            buffers=buffers,
+            buffers=buffers + self.window,
             inputs=inputs,
             during=temporaries if consumed else 0,
             after=0 if consumed else temporaries,

@@ -9,8 +9,10 @@ import torch
 
 from acsolve.core.budget import MIB, Limit
 from acsolve.core.step import Overhead
+from acsolve.planning.options import Offload
 from acsolve.pytorch.costs import workspaces
 from acsolve.pytorch.runtime import allocator
+from acsolve.pytorch.runtime.host import Host
 
 if TYPE_CHECKING:
     from acsolve.pytorch.runtime.ledger import Account
@@ -54,8 +56,10 @@ class Gap(NamedTuple):
 class Room:
     """One limit, over all the calls that are made under it."""
 
-    def __init__(self, limit: Limit) -> None:
-        self.limit = limit
+    def __init__(self, limit: Limit, offload: Offload | None = None) -> None:
+        self.limit, self._offload, self._hosts = limit, offload, dict[torch.device, Host]()
+        self.blocks = 0  # in the model
+        self.in_transit = 0  # the bytes of one call's tensors, on their way to or from the host
         self.accounts: weakref.WeakSet[Account] = weakref.WeakSet()  # that wait for a backward
         self.most_pending = 1  # that have ever waited together
         self.buffers = 0  # the bytes that an engine such as FSDP needs around a block
@@ -72,6 +76,12 @@ class Room:
     @property
     def asked(self) -> int | None:
         return self.limit.size
+
+    def host(self, device: torch.device) -> Host:
+        if device not in self._hosts:
+            self._hosts[device] = Host(self._offload, device)
+        self._hosts[device].blocks = self.blocks
+        return self._hosts[device]
 
     def reads_allocator(self, device: torch.device) -> bool:
         """Whether the limit is on all that the device holds, and it can say what that is."""
@@ -117,12 +127,21 @@ class Room:
     def margin(self, device: torch.device, cap: int) -> int:
         """The bytes that are left unused if they can be. Nothing is refused for want of them."""
         if not self.reads_allocator(device):
-            return self.buffers + (int((1 - CAUTION.host) * cap) if self.is_auto else 0)
+            return (
+                self.buffers
+                + self.in_transit
+                + (int((1 - CAUTION.host) * cap) if self.is_auto else 0)
+            )
         share = min(
             CAUTION.margin + self._raised[device] * CAUTION.margin_step, CAUTION.most_margin
         )
         share += 0 if allocator.use_expandable_segments() else CAUTION.unexpandable
-        return self.buffers + int(share * self.ceiling(device)) + CAUTION.driver * self.is_auto
+        return (
+            self.buffers
+            + self.in_transit
+            + int(share * self.ceiling(device))
+            + CAUTION.driver * self.is_auto
+        )
 
     def outside(self, device: torch.device, pending: int, volume: int) -> int | None:
         """What the code outside the model will need, if it has been seen."""
