@@ -9,7 +9,7 @@ NULL_GPU := $(CUDA_VENV)/nullgpu
 HAS_CARD := nvidia-smi -L >/dev/null 2>&1
 ON_NULL_GPU := NULLGPU_COUNT=2 tests/nullgpu/run $(NULL_GPU) $(CUDA_VENV)/bin/python
 
-.PHONY: run test test-cuda gpu-check gpu-rehearsal fragmentation longest lint
+.PHONY: run test test-cuda gpu-check gpu-rehearsal jobs longest lint
 
 run: $(VENV)/.installed
 	$(BIN)/python -m acsolve.run solver=milp budget=0.5
@@ -29,8 +29,8 @@ gpu-check:
 gpu-rehearsal: $(NULL_GPU)/libcuda.so.1
 	$(ON_NULL_GPU) -m experiments.gpu
 
-fragmentation: $(NULL_GPU)/libcuda.so.1
-	$(ON_NULL_GPU) -m experiments.fragmentation
+jobs: $(NULL_GPU)/libcuda.so.1
+	$(ON_NULL_GPU) -m experiments.jobs
 
 longest: $(NULL_GPU)/libcuda.so.1
 	$(ON_NULL_GPU) -m experiments.longest
@@ -50,7 +50,7 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	grep -v '^torch==' constraints.txt > $(CUDA_VENV)/constraints.txt
 	$(CUDA_VENV)/bin/pip install --quiet -c $(CUDA_VENV)/constraints.txt -e . \
-		torch==$(CUDA_TORCH) pytest
+		torch==$(CUDA_TORCH) pytest accelerate bitsandbytes datasets liger-kernel peft trl
 	touch $@
 
 $(NULL_GPU)/libcuda.so.1: $(CUDA_VENV)/.installed tests/nullgpu/nullgpu.c tests/nullgpu/build.sh

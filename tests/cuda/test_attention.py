@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from acsolve.pytorch.cuda.arena import Arena
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,6 +13,7 @@ from acsolve.pytorch.costs import probe
 from acsolve.pytorch.explain import report
 from acsolve.pytorch.fx.nodes import arguments, op_name
 from acsolve.pytorch.rewrites import masks
+from acsolve.pytorch.runtime.call import StepCall
 from acsolve.trials import models
 from experiments import card
 from tests.cuda.test_cap import BACKENDS, assert_right_values, train
@@ -83,7 +83,7 @@ def test_no_kernel_is_probed_once_the_step_has_begun(tmp_path, monkeypatch):
     """The graph with its mask is never run, but the report needs its cost."""
     monkeypatch.setenv("ACSOLVE_CACHE_DIR", str(tmp_path))
     events, x = [], torch.randn(2, 4, 2048, 64, device="cuda", requires_grad=True)
-    for owner, name in ((probe, "_run_all"), (Arena, "open")):
+    for owner, name in ((probe, "_run_all"), (StepCall, "traced")):
         real = getattr(owner, name)
 
         def noting(*args, real=real, name=name):
@@ -97,4 +97,4 @@ def test_no_kernel_is_probed_once_the_step_has_begun(tmp_path, monkeypatch):
         return F.scaled_dot_product_attention(x, x, x, places[:, None] >= places).sin().sum()
 
     acsolve.compile(loss, peak="1GiB", backend="aot_eager")(x).backward()
-    assert events[0] == "_run_all" and events[events.index("open") :] == ["open"]
+    assert events[0] == "_run_all" and events[events.index("traced") :] == ["traced"]

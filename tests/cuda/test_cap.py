@@ -1,4 +1,4 @@
-"""A step that is accepted runs, on every call, when its cap is free."""
+"""A step that is accepted runs, on every call, when its cap and 3% more are free."""
 
 import subprocess
 import sys
@@ -7,7 +7,6 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from acsolve.pytorch.cuda.arena import arena_of
 from torch import nn
 
 import acsolve
@@ -62,36 +61,32 @@ def assert_right_values(step, *inputs):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("breaks", [False, True])
-def test_a_step_runs_in_exactly_its_cap_and_uses_it(backend, breaks, quick_inductor):
+def test_a_step_runs_in_its_cap_and_uses_it(backend, breaks, quick_inductor):
     model, x, cap = Net(breaks, dropout=0.1).cuda(), batch(), 640 * MIB
-    settings = torch.cuda.memory._snapshot()["allocator_settings"]
     step = acsolve.compile(model, peak=cap, backend=backend)
-    with card.only_free(cap):
+    with card.only_free(int(1.03 * cap)):
         seen = card.peaks(lambda: train(step, model, x))
-        segments = torch.cuda.memory_stats()["segment.all.allocated"]
+        failures = torch.cuda.memory_stats()["num_ooms"]
         train(step, model, x)
-        assert torch.cuda.memory_stats()["segment.all.allocated"] == segments
-    assert report(step).extra_cost > 0 and 0.93 * cap <= seen.reserved <= cap
-    assert torch.cuda.memory._snapshot()["allocator_settings"] == settings
+        assert torch.cuda.memory_stats()["num_ooms"] == failures
+    assert report(step).extra_cost > 0 and 0.8 * cap <= seen.allocated <= cap
     assert "fragmentation" in acsolve.explain(step)
     assert_right_values(step, x)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_lowest_peak_runs_by_compaction_and_takes_no_more_if_it_could(backend, quick_inductor):
-    model, x, arena = Net().cuda(), batch(), arena_of(torch.device("cuda", 0))
+def test_the_lowest_peak_that_a_refusal_names_runs(backend, quick_inductor):
+    model, x = Net().cuda(), batch()
     with pytest.raises(acsolve.BudgetError, match="fragmentation") as refusal:
         acsolve.compile(model, peak="100MiB", backend=backend, chunk=False)(x)
-    cap, before = refusal.value.lowest_bytes, arena.compactions
+    cap = refusal.value.lowest_bytes
     step = acsolve.compile(model, peak=cap, backend=backend, chunk=False)
-    card.empty()
-    assert card.peaks(lambda: train(step, model, x)).reserved <= cap
-    assert arena.compactions > before
-    assert card.peaks(lambda: train(step, model, x)).allocated > 0.9 * cap
+    with card.only_free(int(1.03 * cap)):
+        assert 0.75 * cap < card.peaks(lambda: train(step, model, x)).allocated <= cap
     assert_right_values(step, x)
 
 
-def test_an_optimizers_state_gradients_and_batches_do_not_break_up_the_arena():
+def test_an_optimizers_state_gradients_and_batches_do_not_crowd_out_the_step():
     model, cap = Net().cuda(), 500 * MIB
     optimizer = torch.optim.AdamW(model.parameters())
     step = acsolve.compile(model, peak=cap, backend="aot_eager")
@@ -112,19 +107,20 @@ def test_smaller_inputs_and_evaluation_run_in_the_same_cap(backend, quick_induct
     model, cap = Net().cuda(), 520 * MIB
     batches = [batch(rows) for rows in (9000, ROWS, 16001, 12345, 300)]
     step = acsolve.compile(model, peak=cap, largest=[(ROWS, WIDTH)], backend=backend)
-    with card.only_free(cap):
+    with card.only_free(int(1.03 * cap)):
         for x in batches:
             train(step, model, x, steps=1)
         with torch.no_grad():
             assert step(batches[1]).shape == ()
 
 
-def test_a_named_back_end_gets_an_arena_too():
+def test_a_named_back_end_keeps_to_its_cap_too():
     model, x, cap = Net().cuda(), batch(), 500 * MIB
     step = torch.compile(
         model, backend=named_backend, options={"peak": cap, "backend": "aot_eager"}
     )
-    assert 0.93 * cap < card.peaks(lambda: train(step, model, x)).reserved <= cap
+    with card.only_free(int(1.03 * cap)):
+        assert 0.75 * cap < card.peaks(lambda: train(step, model, x)).allocated <= cap
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -138,7 +134,8 @@ def test_planning_and_tuning_a_chunked_loss_stay_under_its_cap(backend, tmp_path
         assert card.peaks(lambda: step(x, y).backward()).reserved <= cap
     head.zero_grad()
     taken = card.peaks(lambda: step(x, y).backward()).allocated
-    assert 0.9 * report(step).layout.reserved.tensors <= taken <= cap
+    tensors = sum(size for kind, size in report(step).peak_parts if "fragmentation" not in kind)
+    assert 0.9 * tensors <= taken <= cap
     assert_right_values(step, x, y)
 
 
@@ -169,7 +166,7 @@ from experiments import card
 from tests.cuda.test_cap import Net, batch, train
 model, x, cap = Net().cuda(), batch(), 560 << 20
 step = acsolve.compile(model, peak=cap, backend="aot_eager")
-with card.only_free(cap):
+with card.only_free(int(1.03 * cap)):
     train(step, model, x)
 print(acsolve.explain(step))
 graph = acsolve.capture(torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64).cuda())
@@ -227,7 +224,7 @@ def test_a_chunked_loss_sums_its_16_bit_products_with_no_temporary():
 
 
 def test_the_small_tensors_of_a_micro_batch_are_part_of_the_cap():
-    """They have a pool of their own, so the arena's room for the loop is of no use to them."""
+    """The allocator keeps them in a pool of their own."""
     layers = (layer for _ in range(40) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))
     model, x, cap = nn.Sequential(*layers).cuda(), batch(2 * 768), 64 * MIB
     train(lambda x: model(x).sum(), model, x, steps=1)  # makes cuBLAS's workspaces

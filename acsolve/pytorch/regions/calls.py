@@ -350,7 +350,8 @@ class RegionCall:
     def _own_storages(self, of_inputs: bool) -> list[tuple[UntypedStorage, list[Any]]]:
         """Those that the step made and only this call holds, each with what holds it here."""
         made, holders = self.keeper.tally.sizes, dict[int, list[Any]]()
-        for holder in (*self.inputs, *self.slots()):
+        everything: list[Input | Slot] = [*self.inputs, *self.slots()]
+        for holder in everything:
             tensor = holder.tensor
             if type(tensor) is Tensor and not (
                 tensor.is_conj() or tensor.is_neg() or holder.is_overwritten

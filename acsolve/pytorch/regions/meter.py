@@ -1,6 +1,7 @@
 """Watch eager code run, to learn what it allocates and what it costs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -88,6 +89,19 @@ class Mode(torch_compat.TorchDispatchMode):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an op that is no view."""
         raise NotImplementedError
+
+
+@contextmanager
+def unmetered() -> Iterator[None]:
+    """Inside, the modes above see no op. The user's own do, such as CUDA's sanitizer."""
+    ours = []
+    while isinstance(compat.current_mode(), Mode):
+        ours.append(compat.pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(ours):
+            compat.push_mode(mode)
 
 
 class Peak:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from acsolve.pytorch.offload.far import FarMemory, Wait
-from acsolve.pytorch.regions import compat
+from acsolve.pytorch.regions.meter import unmetered
 
 
 class Parcel:
@@ -26,7 +26,7 @@ class Parcel:
         ]
         self._pages = host.take(self.size)
         self._give_back = weakref.finalize(self, host.give_back, self._pages)
-        with compat.without_modes():
+        with unmetered():
             self._data: Tensor | None = self._viewed(storage, torch.uint8, (0, (self.size,), (1,)))
             self._wait: Wait | None = host.send(self._data, self._pages)
         self.is_away = False
@@ -42,7 +42,7 @@ class Parcel:
     def fetch(self) -> UntypedStorage:
         """Start bringing it back."""
         if self._data is None:
-            with compat.without_modes():
+            with unmetered():
                 self._data = torch.empty(self.size, dtype=torch.uint8, device=self._device)
                 self._wait = self._host.fetch(self._pages, self._data)
         return self._data.untyped_storage()
@@ -50,7 +50,7 @@ class Parcel:
     def hand_back(self) -> None:
         storage = self.fetch()
         self._finish()
-        with compat.without_modes():
+        with unmetered():
             for reference, dtype, view in self._views if self.is_away else ():
                 if (holder := reference()) is not None:
                     holder.fill(self._viewed(storage, dtype, view))

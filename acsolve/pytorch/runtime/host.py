@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from acsolve.core.link import Link
 from acsolve.planning.options import Offload
 from acsolve.pytorch.offload import link
 from acsolve.pytorch.offload.far import FarMemory
@@ -29,7 +30,7 @@ class Host:
         return link.far_memory(self._offload, self.device)
 
     @cached_property
-    def _link(self) -> link.Link:
+    def _link(self) -> Link:
         return link.link_to(self._offload, self.device)
 
     def price(self, call: RegionCall, parked: int) -> float | None:

@@ -16,6 +16,7 @@ from acsolve.core.budget import MIB, format_bytes
 from acsolve.core.errors import BudgetError
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.regions import backward, compat
+from acsolve.pytorch.regions.meter import unmetered
 from acsolve.pytorch.regions.signature import tensors_among
 from acsolve.pytorch.regions.trace import STREAMED
 
@@ -82,7 +83,7 @@ class Copier:
         known = self._pinned.get(address)
         if not self.on_card or size < _SMALLEST_PINNED or (known and known.alive):
             return
-        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime: Any = torch.cuda.cudart()
         if int(status := runtime.cudaHostRegister(address, size, 0)) and not tensor.is_pinned():
             raise BudgetError(
                 f"the host cannot pin a weight of {format_bytes(size)}, to stream it from there "
@@ -98,7 +99,7 @@ class Lease:
     def __init__(self, weights: Sequence[Tensor], copier: Copier) -> None:
         self.weights, self._copier = list(weights), copier
         self._versions = [torch_compat.version_of(x) for x in weights]
-        with compat.without_modes(), torch.inference_mode(False):
+        with unmetered(), torch.inference_mode(False):
             self._sources = [x.data for x in weights]
             self._copies = [torch.empty_like(x, device=copier.device) for x in self._sources]
         self._sizes = [x.untyped_storage().nbytes() for x in self._copies]
@@ -115,7 +116,7 @@ class Lease:
     def start(self) -> None:
         """Start filling it, unless it is filled."""
         if not self.is_filled:
-            with compat.without_modes(), torch.no_grad():
+            with unmetered(), torch.no_grad():
                 for copy, size in zip(self._copies, self._sizes, strict=True):
                     if not copy.untyped_storage().nbytes():
                         copy.untyped_storage().resize_(size)
@@ -138,7 +139,7 @@ class Lease:
     def tensors(self) -> list[Tensor]:
         """To compute with. A trained weight's gradient flows back to the host."""
         self.wait()
-        with compat.without_modes():
+        with unmetered():
             return [
                 self._stand_in(x, copy.data)
                 for x, copy in zip(self.weights, self._copies, strict=True)
@@ -174,14 +175,10 @@ class Stream:
         weights = _distinct(places)
         with unseen():
             lease, self._ahead = self._ahead, None
-            is_ready = (
-                lease and lease.is_fresh and list(map(id, lease.weights)) == list(map(id, weights))
-            )
-            lease = (
-                lease
-                if lease and is_ready
-                else (lease and lease.free()) or Lease(weights, self.copier)
-            )
+            if not (lease and lease.is_fresh and [*map(id, lease.weights)] == [*map(id, weights)]):
+                if lease:
+                    lease.free()
+                lease = Lease(weights, self.copier)
             if following is not None:
                 self._ahead = Lease(_distinct(weight_places(following)), self.copier)
             stand_ins = dict(zip(map(id, weights), lease.tensors(), strict=True))
