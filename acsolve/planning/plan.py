@@ -71,7 +71,10 @@ class Plan:
         if self.is_run_again:
             return self
         graph, schedule, ports = self.run
-        ops = (x if i == graph.boundary else replace(x, pinned="") for i, x in enumerate(graph.ops))
+        ops = (
+            x if i == graph.boundary or x.updates else replace(x, pinned="")
+            for i, x in enumerate(graph.ops)
+        )
         graph, turn = replace(graph, ops=tuple(ops)), schedule.index(graph.boundary)
         twice = Run(graph, (*schedule[: turn + 1], *schedule[:turn], *schedule[turn + 1 :]), ports)
         extra = (self.cost + self.forward_cost) / (self.graph.base_cost or 1) - 1

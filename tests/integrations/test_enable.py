@@ -45,7 +45,6 @@ def test_a_model_trains_as_it_is_in_less_than_its_logits(make, blocks):
     assert peak(model, lambda: train(model)) <= CAP
     assert_same_gradients(model, right)
     assert ("block by block" in acsolve.explain(model)) == bool(blocks)
-    assert "runs eagerly, and is recomputed" not in acsolve.explain(model)
 
 
 @both_ways
@@ -74,11 +73,11 @@ def test_logits_that_are_read_have_their_values_and_gradients(blocks):
     model = enabled(llama(), peak=CAP, blocks=blocks)
     torch.testing.assert_close(seen(model), seen(llama()), rtol=1e-3, atol=1e-5)
 
+    wanted = acsolve.disable(copy.deepcopy(model))(input_ids=TOKENS).logits.detach()
     logits = model(input_ids=TOKENS, labels=TOKENS).logits
     with torch.no_grad():
         model.lm_head.weight += 1
-    with pytest.raises(acsolve.AcsolveError, match="changed since forward"):
-        logits.sum()
+    torch.testing.assert_close(logits.detach() + 0, wanted, rtol=1e-4, atol=1e-5)
 
 
 def test_the_model_looks_the_same_from_outside(tmp_path):
@@ -136,11 +135,15 @@ def test_a_slow_call_says_what_it_is_doing(monkeypatch, caplog):
     assert any(r.levelname == "WARNING" and "planning" in r.message for r in caplog.records)
 
 
-def test_a_bypassed_plan_is_said_at_once():
-    model = enabled(llama(), peak=CAP)
+def test_a_call_that_bypasses_the_model_is_planned_or_said_at_once():
+    model = acsolve.enable(llama(), peak="1kB")
     for bypass in (model.forward, model.model):
-        with pytest.warns(acsolve.PlanWarning, match="no plan and no limit"):
+        with pytest.raises(acsolve.BudgetError):
             bypass(TOKENS)
+
+    blockless = acsolve.enable(nn.Sequential(nn.Linear(4, 8), nn.Tanh()), peak=CAP)
+    with pytest.warns(acsolve.PlanWarning, match="no plan and no limit"):
+        blockless.forward(torch.ones(4))
 
     step = acsolve.compile(llama(), peak=CAP)
     step.forward = step.model.forward

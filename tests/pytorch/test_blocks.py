@@ -94,7 +94,7 @@ def test_a_block_that_cannot_be_compiled_meets_the_cap_of_checkpointing(block, k
     cap = int(1.02 * peak_of(own, own, x))
     step = planned(model, peak=cap, **QUICK)
     assert settled_peak(step, model, x) <= cap < peak_of(eager := stack(block), eager, x)
-    assert "runs eagerly, and is recomputed" in acsolve.explain(step)
+    assert f"{block.__name__} runs eagerly" in acsolve.explain(step)
 
 
 def test_with_room_to_spare_nothing_is_recomputed():

@@ -35,7 +35,7 @@ def test_rising_sizes_under_an_ample_cap_stop_compiling():
     counters.clear()
     for rows in range(100, 1000, 90):
         step(torch.randn(rows, 16)).backward()
-    assert counters["stats"]["unique_graphs"] == 6  # two graphs: static, dynamic, and planned
+    assert counters["stats"]["unique_graphs"] == 4  # two graphs, static and then dynamic
 
 
 def test_rising_sizes_under_a_tight_cap_fit_at_once_and_the_warning_suggests_largest():

@@ -169,7 +169,16 @@ def test_bad_options_are_refused_at_once(options, cause):
         planned(torch.nn.Linear(2, 2), **options)
 
 
-def test_an_optimizer_that_cannot_run_on_fakes_gets_a_way_out():
+def test_an_optimizer_that_cannot_run_on_fakes_is_counted_once_it_has_stepped():
     model, x = tower(depth=1)
-    with pytest.raises(acsolve.InputError, match=r"LBFGS.*leave out optimizer="):
-        planned(model, memory="1GB", optimizer=optim.LBFGS(model.parameters()))(x)
+    optimizer = optim.LBFGS(model.parameters(), max_iter=2)
+    step = planned(model, memory="1GB", optimizer=optimizer)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := step(x)).backward()
+        return loss
+
+    optimizer.step(closure)
+    closure()
+    assert report(step).resident.state > sum(weight.nbytes for weight in model.parameters())

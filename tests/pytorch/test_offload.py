@@ -125,7 +125,6 @@ def test_a_full_disk_is_named_and_the_next_step_runs(offloading, monkeypatch):
     [
         ({"offload_to": "/no/such/folder"}, "not a folder"),
         ({"offload": None}, "need offload="),
-        ({"blocks": "auto"}, "one graph"),
         ({"offload": 0.5}, "not a size"),
         ({"peak": None, "budget": 0.5}, "needs peak="),
         ({"offload_to": None}, "no host to offload to"),

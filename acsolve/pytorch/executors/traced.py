@@ -241,7 +241,13 @@ class TracedCall(RegionCall):
                 )
             return None
 
-        node.register_hook(differentiable)
+        # A hook after a node keeps its gradients alive, so it is added only when it is needed.
+        def before(_: object) -> None:
+            if torch.is_grad_enabled() and not added:
+                added.append(compat.running_node().register_hook(differentiable))
+
+        added: list[object] = []
+        node.register_prehook(before)
 
     def _gradients(self, tangents: dict[int, Tensor], edges: Sequence[Any]) -> list[Tensor | None]:
         given, _ = self.arguments_again(attached=True)

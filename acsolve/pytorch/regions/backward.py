@@ -59,6 +59,15 @@ def edges_of(values: Iterable[Any]) -> list[Edge]:
         return [(x.grad_fn, x.output_nr) for x in values if isinstance(x, Tensor) and x.grad_fn]
 
 
+def form_of(edge: Edge, meter: Meter) -> tuple[Sequence[int], torch.dtype]:
+    """Of the gradient that enters there. Of a sharded one, this rank's part."""
+    node, place = edge
+    if hasattr(node, "variable") and hasattr(node.variable, "device_mesh"):
+        return torch_compat.local_part(node.variable).shape, node.variable.dtype
+    shape, dtype = compat.gradient_forms(node)[place]
+    return meter.shards.get(tuple(shape), shape), dtype
+
+
 def saved_storages(node: Any) -> Iterable[int]:
     """The addresses of what a node holds for its backward."""
     held = (saved.data for saved in compat.saved_by(node))
@@ -74,6 +83,7 @@ def predict(
     """
     with compat.without_modes(), torch_compat.quiet_fake_mode(allow_non_fake_inputs=True):
         run = _Run(nodes, saved, _BackwardMeter(like.device, cost), like.largest)
+        run.meter.shards = like.shards
         with compat.pushed(run.meter), torch.no_grad(), compat.no_autocast():
             run.start(seeds)
             for node in nodes:
@@ -153,7 +163,7 @@ class _Run:
     def _send(self, edge: Edge, gradient: Tensor | None) -> None:
         if edge[0] is None or gradient is None or gradient.layout is not torch.strided:
             return
-        shape, dtype = self._form(edge)
+        shape, dtype = form_of(edge, self.meter)
         if list(gradient.shape) != list(shape):
             reduces = (
                 gradient.numel() >= torch.Size(shape).numel()
@@ -170,12 +180,5 @@ class _Run:
         self._waiting[edge] = gradient
 
     def _blank(self, edge: Edge) -> Tensor:
-        shape, dtype = self._form(edge)
+        shape, dtype = form_of(edge, self.meter)
         return torch.empty(shape, dtype=dtype, device=self.meter.device)
-
-    @staticmethod
-    def _form(edge: Edge) -> tuple[Sequence[int], torch.dtype]:
-        node, place = edge
-        if hasattr(node, "variable") and hasattr(node.variable, "device_mesh"):
-            return torch_compat.local_part(node.variable).shape, node.variable.dtype
-        return compat.gradient_forms(node)[place]

@@ -20,7 +20,7 @@ from acsolve.pytorch.fx.values import allocated
 from acsolve.pytorch.offload.far import FarMemory
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.checksums import Checksum, checksum, differing
-from acsolve.pytorch.regions.meter import Mode
+from acsolve.pytorch.regions.meter import Mode, unmetered
 from acsolve.pytorch.regions.parcels import Parcel
 from acsolve.pytorch.regions.signature import tensors_among
 from acsolve.pytorch.regions.state import SMALL_BYTES, State
@@ -376,7 +376,8 @@ class RegionCall:
         if self._outer_hooks:
             if compat.faking():
                 form = self.forms[slot.number]
-                return torch.empty(form.shape, dtype=form.dtype, device=self.device)
+                with unmetered():  # what the second run makes is counted apart
+                    return torch.empty(form.shape, dtype=form.dtype, device=self.device)
             return self._outer_hooks[1](slot.packed)  # type: ignore[no-any-return]
         if self.is_running:
             self.differentiates = True

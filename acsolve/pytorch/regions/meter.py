@@ -72,6 +72,7 @@ class Mode(torch_compat.TorchDispatchMode):
     """A dispatch mode that sees the plain ops behind a subclass's, and lets Dynamo compile."""
 
     supports_higher_order_operators = True
+    shards: dict[tuple[int, ...], torch.Size] = {}  # noqa: RUF012  # this rank's, by whole shape
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -81,6 +82,10 @@ class Mode(torch_compat.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if types and not all(kind in PLAIN for kind in types):
+            sharded = (x for x in tensors(args) if hasattr(x, "device_mesh"))
+            self.shards = self.shards | {
+                tuple(x.shape): torch_compat.local_part(x).shape for x in sharded
+            }
             return NotImplemented
         if traits_of(func).is_view:
             return func(*args, **(kwargs or {}))

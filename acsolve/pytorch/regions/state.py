@@ -286,6 +286,16 @@ class State:
         return found
 
 
+def contents(value: Any) -> Iterator[Callable[[], object]]:
+    """For each container among a call's arguments, what puts back all that it now holds."""
+    if isinstance(value, dict | list | deque):
+        place = _DICT if isinstance(value, dict) else _SEQUENCE
+        yield functools.partial(place.write, value, place.read(value))
+    if isinstance(value, dict | list | deque | tuple):
+        for inner in _if_short(value.values() if isinstance(value, dict) else value):
+            yield from contents(inner)
+
+
 def _package(defined: Any) -> str:
     return str(getattr(defined, "__module__", "")).partition(".")[0]
 

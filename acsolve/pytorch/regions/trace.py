@@ -190,7 +190,10 @@ class Trace:
             for key, index in self._index.items()
         )
         calls = (Call(place, x.arguments, x.results) for place, x in enumerate(self._entries))
-        step, visits = StepGraph(tuple(calls), tuple(shared)), [x.visit for x in self._entries]
+        # `backward()` starts from a 1 for each loss, which lives until it ends.
+        ones = sum(gradient_bytes(x) for x in losses if stretches and x.numel() == 1)
+        step = StepGraph(tuple(calls), tuple(shared), ones)
+        visits = [x.visit for x in self._entries]
         self._taken, self._given = [], {}  # nodes, which keep the step's tensors alive
         return Traced(step, tuple(visits), self._gradients, self._is_exact, self.varies)
 
@@ -214,7 +217,7 @@ class Trace:
                 [index] = self._tensors([edge[0].variable])
                 sizes[index] = gradient_bytes(edge[0].variable)
             elif edge in self._given and edge[0] not in inside:
-                shape, dtype = compat.gradient_forms(edge[0])[edge[1]]
+                shape, dtype = backward.form_of(edge, meter)
                 sizes[self._given[edge]] = torch.Size(shape).numel() * dtype.itemsize
         entry.arguments = tuple(sizes)
         read_back = frozenset(i for i, key in enumerate(stretch.made) if key in saved & made.keys())

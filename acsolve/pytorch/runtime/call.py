@@ -19,7 +19,7 @@ from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.deferred import Deferred, Head, computed, deferred_linear
 from acsolve.pytorch.regions.signature import Signature, tensors_among
-from acsolve.pytorch.regions.state import State
+from acsolve.pytorch.regions.state import State, contents
 from acsolve.pytorch.regions.storages import PLAIN, storages_on
 from acsolve.pytorch.regions.trace import Trace
 from acsolve.pytorch.runtime import engines
@@ -144,7 +144,8 @@ class StepCall:
                 (x.device for x in given if x.device.type == self.device.type), self.device
             )
             return self._retrying(
-                functools.partial(self._eagerly, attachment, why, device, args, kwargs)
+                functools.partial(self._eagerly, attachment, why, device, args, kwargs),
+                list(contents((args, kwargs))),
             )
 
     def _eagerly(
@@ -188,7 +189,7 @@ class StepCall:
             call.lower_fully()
         return result
 
-    def _retrying(self, attempt: Callable[[list[RegionCall]], Any]) -> Any:
+    def _retrying(self, attempt: Callable[[list[RegionCall]], Any], undoing: Any = ()) -> Any:
         """A region that runs out of memory makes room, and runs again."""
         while True:
             started: list[RegionCall] = []
@@ -200,6 +201,8 @@ class StepCall:
                     or self.account.has_exchanged
                 ):
                     raise
+            for put_back in undoing:
+                put_back()
             name = started.pop().name  # and with that, the failed attempt's tensors are freed
             if not self.account.recover():
                 raise Overflow(self.account.capacity() + 1, name)

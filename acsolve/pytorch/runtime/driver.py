@@ -118,7 +118,8 @@ class Driver:
         """Run the step on fake tensors, which takes no memory and changes nothing."""
         assert self.model is not None and self.regions.goal != "run"
         with on_fakes(self.model, args, kwargs, device) as (args, kwargs):
-            self.limits.holdings.refresh()
+            if any(weight.is_meta for weight in self.limits.holdings.weights):
+                self.limits.holdings.refresh()  # to find them on the device that they stand for
             ladder = self._ladder(asked := self._asked(args, kwargs, None))
             call = self._open(rung or ladder[0], asked)
             return call.outcome(tensors_among(self._forward(call, asked)))

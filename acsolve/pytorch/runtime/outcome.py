@@ -175,7 +175,10 @@ class Outcome:
                     unplanned[index] = size
         step = StepGraph() if self.is_one_graph else replace(step, calls=tuple(calls))
         return replace(
-            step, uncompiled=sum(unplanned.values()), resident=self.resident, overhead=self.overhead
+            step,
+            uncompiled=step.uncompiled + sum(unplanned.values()),
+            resident=self.resident,
+            overhead=self.overhead,
         )
 
     def unplanned(self) -> StepPlan:
@@ -256,7 +259,9 @@ class Outcome:
             replace(call, graph=n) for call, n in zip(self.step.calls, numbers, strict=True)
         )
         # New plans make room for the gradients that are missing, where the plans that ran had none.
-        shared = self.step.uncompiled if max(self._uses.values(), default=0) > 1 else 0
+        shared = (
+            self.step if max(self._uses.values(), default=0) > 1 else self.traced.step
+        ).uncompiled
         step = replace(self.step, calls=calls, uncompiled=shared)
         return (
             step,

@@ -103,7 +103,7 @@ class ChunkedLoss(torch.autograd.Function):
         # In float16, gradients underflow without the loss scale, which only backward brings.
         early = is_scalar and loss.modes.grad and x.dtype is not torch.half
         divisor = loss.divisor()
-        scale = torch.ones((), device=loss.labels.device) / divisor
+        scale = loss.labels.new_ones((), dtype=torch.promote_types(x.dtype, torch.float)) / divisor
         losses, gradients = _in_chunks(loss, (x, weight, bias), needed if early else (), scale)
         context.loss, context.is_early = loss, early
         context.save_for_backward(x, weight, bias, loss.labels, *gradients)
