@@ -37,5 +37,5 @@ def train(model, folder):
 
 if __name__ == "__main__":
     model = make_model()
-    acsolve.enable(model, peak=CAP, backend="aot_eager")
+    acsolve.enable(model, peak=CAP)
     print(train(model, None), acsolve.explain(model), sep="\n")

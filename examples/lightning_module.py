@@ -38,5 +38,5 @@ def train(model, folder):
 if __name__ == "__main__":
     model = make_model()
     # Enable the module that `training_step` calls. Lightning never calls the LightningModule.
-    acsolve.enable(model, peak=CAP, backend="aot_eager")
+    acsolve.enable(model, peak=CAP)
     print(train(model, None), acsolve.explain(model), sep="\n")

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer under a cap: python examples/trainer.py (needs accelerate)."""
+"""The Hugging Face Trainer: python examples/trainer.py (needs accelerate)."""
 
 import tempfile
 
@@ -6,8 +6,6 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 import acsolve
-
-CAP = "2MB"
 
 
 def make_model():
@@ -26,8 +24,6 @@ def train(model, folder, resume=None, **settings):
         eval_strategy="steps",
         eval_steps=2,
         save_steps=2,
-        optim="sgd",
-        learning_rate=0.1,
         report_to=[],
         **settings,
     )
@@ -39,8 +35,7 @@ def train(model, folder, resume=None, **settings):
 
 if __name__ == "__main__":
     model = make_model()
-    # Leave `backend` out for Inductor, which is faster and takes longer to compile.
-    acsolve.enable(model, peak=CAP, backend="aot_eager")
+    acsolve.enable(model)
     with tempfile.TemporaryDirectory() as folder:
         train(model, folder)
     print(acsolve.explain(model))

@@ -48,7 +48,7 @@ def train(model, folder):
 
 if __name__ == "__main__":
     model = make_model()
-    acsolve.enable(model, peak=CAP, backend="aot_eager")
+    acsolve.enable(model, peak=CAP)
     with tempfile.TemporaryDirectory() as folder:
         train(model, folder)
     print(acsolve.explain(model))

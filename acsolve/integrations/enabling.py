@@ -85,21 +85,22 @@ class EnabledStep(Step):
         if device is not None and (request.options.limit.kind != "peak" or not request.blocks):
             raise InputError("device= streams weights block by block, under memory= or peak=")
 
-    def install(self) -> Attachment:
+    def install(self) -> None:
         disable(self.model)
         self._overrides: tuple[object, list[Override]] = (None, [])
         self.driver.regions.entry = self.enter
-        root = attach.attach(self.model, Role.ROOT, self.enter)
+        attach.attach(self.model, Role.ROOT, self.enter)
         self.driver.regions.find()
         if self.device is not None:
             self.driver.regions.place(self.device, self.driver.limits.room_on(self.device))
         elif not self.driver.regions.has_blocks and (watched := _first_layer(self.model)):
             attach.attach(watched, Role.TRIPWIRE, _warn_if_unplanned)
-        return root
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.install()(*args, **kwargs)
+        if attach.enabled_step(self.model) is not self:
+            self.install()
+        return getattr(self.model, CALL)(*args, **kwargs)
 
     def enter(
         self, through: Attachment, args: Any, kwargs: dict[str, Any], wants_inductor: bool

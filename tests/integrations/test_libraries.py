@@ -11,11 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 
 import acsolve
-from acsolve.pytorch.step import step_of
-from tests.integrations.models import enabled
+from acsolve.pytorch.explain import report
 from tests.pytorch.helpers import planned, tower
 
 pytestmark = pytest.mark.filterwarnings("error::acsolve.PlanWarning")
@@ -23,35 +21,24 @@ pytestmark = pytest.mark.filterwarnings("error::acsolve.PlanWarning")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.fixture(autouse=True)
-def fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which a Trainer sets for good
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def example(name):
     return SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
 
 
-def trained(script, folder, capped, **settings):
+def trained(script, folder, keywords, **settings):
     torch.manual_seed(0)
     model = script.make_model()
-    losses = script.train(enabled(model, peak=script.CAP) if capped else model, folder, **settings)
-    return model, losses
-
-
-def recomputes(model):
-    driver = step_of(model).driver
-    reports = [driver.report, *driver.planner.reports]
-    return any(plan.solution.extra_cost for report in reports for plan in report.plans)
+    model = model if keywords is None else acsolve.enable(model, **keywords)
+    return model, script.train(model, folder, **settings)
 
 
 @pytest.mark.parametrize("name", ["trl_lora", "accelerate_diffusers", "lightning_module"])
 def test_a_library_trains_as_in_eager_under_a_cap_that_binds(name, tmp_path):
     script = example(name)
-    (model, losses), (right, wanted) = (trained(script, tmp_path, on) for on in (True, False))
-    assert recomputes(model) and losses == pytest.approx(wanted, rel=1e-4)
+    (model, losses), (right, wanted) = (
+        trained(script, tmp_path, x) for x in ({"peak": script.CAP}, None)
+    )
+    assert report(model).extra_cost and losses == pytest.approx(wanted, rel=1e-4)
     torch.testing.assert_close(model.state_dict(), right.state_dict(), rtol=1e-3, atol=1e-3)
 
 
@@ -61,17 +48,28 @@ def test_a_step_with_a_graph_break_works_once_lightning_has_wrapped_torch_compil
     assert acsolve.verify(planned(model, peak=0.8, chunk=False), x)
 
 
-def test_the_trainer_accumulates_evaluates_saves_and_resumes_in_bf16(tmp_path):
+@pytest.mark.parametrize("keywords", [{}, {"peak": "1.5MB"}], ids=["default", "capped"])
+def test_the_trainer_accumulates_evaluates_saves_and_resumes_in_bf16(keywords, tmp_path):
     script = example("trainer")
     settings = {"bf16": True, "use_cpu": True, "activation_checkpointing": True}
-    right, wanted = trained(script, tmp_path / "eager", False, **settings)
-    model, losses = trained(script, tmp_path, True, **settings)
-    assert recomputes(model) and losses == pytest.approx(wanted, rel=1e-3)
+    right, wanted = trained(script, tmp_path / "eager", None, **settings)
+    model, losses = trained(script, tmp_path, keywords, **settings)
+    assert bool(report(model).extra_cost) == bool(keywords)
+    assert losses == pytest.approx(wanted, rel=1e-3)
     saved = type(model).from_pretrained(tmp_path).state_dict()
     torch.testing.assert_close(saved, right.state_dict(), rtol=1e-2, atol=2e-4)
 
-    resumed, _ = trained(script, tmp_path, True, resume=tmp_path / "checkpoint-2", **settings)
+    resumed, _ = trained(script, tmp_path, keywords, resume=tmp_path / "checkpoint-2", **settings)
     torch.testing.assert_close(resumed.state_dict(), saved, rtol=1e-2, atol=2e-4)
+
+
+def test_a_trainer_that_asks_for_compilation_gets_inductor_once_that_pays(tmp_path, monkeypatch):
+    monkeypatch.setattr("acsolve.pytorch.runtime.driver._WORTH_COMPILING", 1)  # after one step
+    script = example("trainer")
+    _, wanted = trained(script, tmp_path / "eager", None)
+    model, losses = trained(script, tmp_path, {}, torch_compile=True)
+    assert losses == pytest.approx(wanted, rel=1e-4)
+    assert any(plan.compiled for plan in report(model).plans)
 
 
 def test_fsdp2_and_ddp_train_block_by_block_as_in_eager(tmp_path):

@@ -379,14 +379,15 @@ class RegionCall:
                 with unmetered():  # what the second run makes is counted apart
                     return torch.empty(form.shape, dtype=form.dtype, device=self.device)
             return self._outer_hooks[1](slot.packed)  # type: ignore[no-any-return]
-        if self.is_running:
-            self.differentiates = True
-        elif not self.in_backward and torch_compat.in_backward() and not compat.faking():
+        self.differentiates |= self.is_running
+        begins = not self.is_busy and torch_compat.in_backward() and not compat.faking()
+        if begins:
             self.in_backward = True
             self.keeper.before_backward(self)
         if self._parcels:
             self._take_back()
-        if slot.tensor is None:
+        # At once, while all that it holds can spare ops, and before gradients pile up.
+        if slot.tensor is None or (begins and any(x.tensor is None for x in self.slots())):
             self._refill()
         if slot.is_overwritten:  # hooks turn autograd's own check off
             raise RuntimeError(f"{_OVERWRITTEN}: a tensor that {self.name} saved")

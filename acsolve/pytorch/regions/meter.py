@@ -72,6 +72,7 @@ class Mode(torch_compat.TorchDispatchMode):
     """A dispatch mode that sees the plain ops behind a subclass's, and lets Dynamo compile."""
 
     supports_higher_order_operators = True
+    has_run = False  # any op
     shards: dict[tuple[int, ...], torch.Size] = {}  # noqa: RUF012  # this rank's, by whole shape
 
     @classmethod
@@ -81,6 +82,7 @@ class Mode(torch_compat.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self.has_run = True
         if types and not all(kind in PLAIN for kind in types):
             sharded = (x for x in tensors(args) if hasattr(x, "device_mesh"))
             self.shards = self.shards | {

@@ -125,7 +125,8 @@ class Trace:
             if self._guard:
                 self._guard.track(storage)  # FSDP frees a storage by resizing it
             stretch.made[compat.address(storage)] = StorageWeakRef(storage), size
-        if stretch.meter.largest or stretch.stop > stretch.start:
+        # Compiling moves autograd's clock too.
+        if stretch.meter.largest or (stretch.meter.has_run and stretch.stop > stretch.start):
             made = self._indices(key for key, _ in stretch.made.values())
             self._entries.append(_Entry(stretch, (), made))
 

@@ -26,6 +26,7 @@ from acsolve.pytorch.regions.storages import storages, storages_on
 from acsolve.pytorch.regions.trace import gradient_bytes
 
 _MOST_SIZES = 32  # at which one kind of block is remembered
+_DOUBT = 0.1  # of a backward that is partly estimated
 _NEGLIGIBLE = 0.01  # of the saved bytes
 
 
@@ -59,8 +60,10 @@ class Profile:
         """How far a level between the ends may take backward above the lowest plan's peak."""
         if (found := self.measurement.backward) is None:
             return 0
-        most = self.saved + self.levels.largest_excess() + sum(self.measurement.results)
-        return max(0, most - max(found.peak, self.measurement.rerun_peak))
+        # Its results' gradients wait, and so do those of the nodes that save nothing.
+        most = self.saved + self.levels.largest_excess() + 2 * sum(self.measurement.results)
+        lowest = max(found.peak, self.measurement.rerun_peak)
+        return max(0, most - lowest) + int(_DOUBT * lowest) * (not self.is_exact)
 
 
 class EagerRegion:
@@ -245,7 +248,7 @@ class EagerCall(RegionCall):
         levels = Levels(record, self.forms, region.solve)
         peak, predicted = recorder.peak.measured(), None
         unseen = sum(size for key, size in saved.items() if key not in alive)
-        peak += unseen + saved_bytes(self.forms) * self.is_enclosed
+        peak += unseen
         if nodes := backward.history(
             (x.grad_fn for x in results), range(start, torch_compat.autograd_clock()).__contains__
         ):
