@@ -40,7 +40,24 @@ the same seed, on one thread. The peak is the profiler's, in the last step, abov
 before it. Times are processor seconds, and the steady step is the median of steps 3 to 5. This \
 machine has memory to spare, so the default recomputes nothing."""
 
-_WORDS = "the quick brown fox jumps over a lazy dog while seven old wizards box in Paris".split()
+_WORDS = [
+    "the",
+    "quick",
+    "brown",
+    "fox",
+    "jumps",
+    "over",
+    "a",
+    "lazy",
+    "dog",
+    "while",
+    "seven",
+    "old",
+    "wizards",
+    "box",
+    "in",
+    "Paris",
+]
 
 
 class Run(hf.TrainerCallback):
