@@ -176,7 +176,7 @@ class RegionCall:
         results = tensors_among(result)
         passed_on = {self._groups.get(key) for key in storages(results)}
         self.forms = [x._replace(group=None) if x.group in passed_on else x for x in self.forms]
-        if not self.obstacle and self._changed():
+        if not self.obstacle and (self._changed() or self.state.changed()):
             self.obstacle = "it overwrites an input or a tensor of its own"
             self.was_surprised = True
         if not self.obstacle:
@@ -341,6 +341,8 @@ class RegionCall:
             self.keeper.track(parcel.fetch())
 
     def _take_back(self) -> None:
+        if not self._parcels:
+            return
         self.fetch()
         while self._parcels:
             self._parcels.pop().hand_back()
@@ -370,9 +372,20 @@ class RegionCall:
 
     # The second run
 
-    def unpack(self, slot: Slot) -> Tensor:
-        if self.resume and torch_compat.in_backward() and not compat.faking():
+    def begin_backward(self) -> None:
+        """Fill the slots at once, while all that it holds can spare ops, and no gradients wait."""
+        if self.resume:
             self.resume()
+        if not (self.is_busy or self._outer_hooks):
+            self.in_backward = True
+            self.keeper.before_backward(self)
+            self._take_back()
+            if any(slot.tensor is None for slot in self.slots()):
+                self._refill()
+
+    def unpack(self, slot: Slot) -> Tensor:
+        if torch_compat.in_backward() and not compat.faking():
+            self.begin_backward()
         if self._outer_hooks:
             if compat.faking():
                 form = self.forms[slot.number]
@@ -380,14 +393,8 @@ class RegionCall:
                     return torch.empty(form.shape, dtype=form.dtype, device=self.device)
             return self._outer_hooks[1](slot.packed)  # type: ignore[no-any-return]
         self.differentiates |= self.is_running
-        begins = not self.is_busy and torch_compat.in_backward() and not compat.faking()
-        if begins:
-            self.in_backward = True
-            self.keeper.before_backward(self)
-        if self._parcels:
-            self._take_back()
-        # At once, while all that it holds can spare ops, and before gradients pile up.
-        if slot.tensor is None or (begins and any(x.tensor is None for x in self.slots())):
+        self._take_back()
+        if slot.tensor is None:
             self._refill()
         if slot.is_overwritten:  # hooks turn autograd's own check off
             raise RuntimeError(f"{_OVERWRITTEN}: a tensor that {self.name} saved")
@@ -459,9 +466,9 @@ class RegionCall:
             number, form = next(forms, (0, None))
             if form is None or form.dtype != tensor.dtype:
                 raise Diverged("saved other tensors")
+            if number in waiting and form.shape != tensor.shape:
+                raise Diverged("saved tensors of other sizes")
             if slot := waiting.pop(number, None):
-                if form.shape != tensor.shape:
-                    raise Diverged("saved tensors of other sizes")
                 slot.fill(tensor)
                 for storage in storages_on(self.device, [tensor]).values():
                     self.keeper.track(storage)

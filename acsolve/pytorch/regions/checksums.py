@@ -15,7 +15,7 @@ from acsolve.pytorch.regions.storages import parts
 # The length is prime, so that the runs do not follow a matrix's rows.
 _RUNS, _LENGTH = 256, 509
 # Kernels that add with atomics do not repeat their last bits.
-_TOLERANCE, _HALF_TOLERANCE = 1e-4, 3e-2
+_TOLERANCE, _HALF_TOLERANCE, _HALF_TOLERANCE_ON_CARD = 1e-4, 2e-3, 3e-2
 
 
 class Checksum(NamedTuple):
@@ -73,5 +73,6 @@ def _any_differ(pairs: list[tuple[Checksum, Checksum]]) -> bool:
 
 def _are_close(first: Checksum, second: Checksum) -> bool:
     a, b = (x.values().double().nan_to_num(0, 0, 0) for x in (first, second))
-    tolerance = _HALF_TOLERANCE if first.dtype.itemsize == 2 else _TOLERANCE
+    half = _HALF_TOLERANCE if a.is_cpu else _HALF_TOLERANCE_ON_CARD
+    tolerance = half if first.dtype.itemsize == 2 else _TOLERANCE
     return a.shape == b.shape and bool((a - b).norm() <= tolerance * a.norm())

@@ -169,8 +169,22 @@ def hooks_on(module: nn.Module) -> list[Any]:
 
 
 def hooks_on_all_modules() -> list[Any]:
-    tables = (getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
-    return [hook for table in tables for hook in table.values()]
+    return [hook for table in tables_of_all_modules() for hook in table.values()]
+
+
+def tables_of_all_modules() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """By `vmap`, as a gradient is under `is_grads_batched`."""
+    kinds = _C._functorch.is_legacy_batchedtensor, _C._functorch.is_batchedtensor
+    return any(is_one(tensor) for is_one in kinds)
+
+
+def refuses_slots(error: RuntimeError) -> bool:
+    """Whether this is what `torch.func` raises under `saved_tensors_hooks`."""
+    return "support saved tensor hooks" in str(error)
 
 
 def calling_module(frame: Any) -> nn.Module | None:

@@ -138,6 +138,10 @@ class Deferred(Storageless):
                     if head.is_bypassed and name in ("register_hook", "retain_grad"):
                         raise AcsolveError(_UNREACHED)
                     head.observers.exist = True
+            elif name == "__set__" and func.__self__.__name__ == "data" and found[0] is args[0]:
+                value = computed(args[1]) if isinstance(args[1], Deferred) else args[1].detach()
+                args[0].value, args[0].viewed = value, None
+                return compat.give_storage(args[0], value)
             elif name in _RAW:
                 return func(_plain(args[0]), *args[1:], **kwargs)
             elif func is functional.cross_entropy and found[0] is args[0] and found[0].head.loss:
@@ -251,7 +255,9 @@ def _unchanging(tensor: Tensor | None) -> Tensor | None:
     else:
         try:
             # A write to a weight that lies in a flat buffer would copy all of that.
-            whole = tensor.nbytes * WIDENING >= tensor.untyped_storage().nbytes()
+            # And it moves the weight, which a numpy array that shares it would not follow.
+            storage = tensor.untyped_storage()
+            whole = tensor.nbytes * WIDENING >= storage.nbytes() and storage.resizable()
             copy = compat.copy_on_write(tensor) if whole else tensor.detach().clone()
         except RuntimeError:  # its memory is a file's, or shared
             copy = tensor.detach().clone()

@@ -1,10 +1,12 @@
 """Find a model's regions: its blocks, and its head."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from acsolve.core.errors import InputError
 from acsolve.pytorch.regions import compat
@@ -67,7 +69,7 @@ def leading_to(
     def leads(module: nn.Module) -> bool:
         if module in wanted or not any([leads(child) for child in module.children()]):  # noqa: C419
             return module in wanted
-        if module is not model and (with_stacks or type(module).forward is not nn.Module.forward):
+        if module is not model and (with_stacks or _forward_of(module) is not nn.Module.forward):
             found.append(module)
         return True
 
@@ -101,7 +103,11 @@ def _is_stage(module: nn.Module, members: set[nn.Module]) -> bool:
 
 def _is_marked(module: nn.Module) -> bool:
     names = (kind.__name__ for kind in type(module).__mro__)
-    return "GradientCheckpointingLayer" in names or bool(compat.inside_region(type(module).forward))
+    return "GradientCheckpointingLayer" in names or bool(compat.inside_region(_forward_of(module)))
+
+
+def _forward_of(module: nn.Module) -> Any:
+    return inspect.getattr_static(type(module), "forward")  # a scripted class's cannot be read
 
 
 def _members(stack: Any) -> list[nn.Module]:
@@ -111,12 +117,12 @@ def _members(stack: Any) -> list[nn.Module]:
 
 
 def _form_of(module: nn.Module) -> tuple[Any, ...]:
-    return type(module), *(x.shape for x in module.parameters())
+    return type(module), *(x.shape for x in module.parameters() if not is_lazy(x))
 
 
 def _is_composite(module: nn.Module) -> bool:
     """A single layer has nothing inside it to recompute, unless it is recurrent or one's own."""
-    if type(module).forward is nn.Module.forward or not any(True for _ in module.parameters()):
+    if _forward_of(module) is nn.Module.forward or not any(True for _ in module.parameters()):
         return False
     own = not type(module).__module__.startswith("torch.")
     return own or isinstance(module, nn.RNNBase) or any(True for _ in module.children())

@@ -106,9 +106,19 @@ class State:
         self._shared: list[Any] = [(_PYTHON_GENERATOR, random, random.getstate())]
         self._shared.append((_NUMPY_GENERATOR, np.random, np.random.get_state()))
         self._versions = [version_of(x) for x in self.tensors]
+        self.has_large_buffers = False  # which only a dispatch mode can see being written
         for tensor in self.own:
+            if (
+                type(tensor) in PLAIN
+                and tensor.layout is torch.strided
+                and not _is_gathered(tensor)
+            ):
+                self._note(_TENSOR, tensor)
             if not (isinstance(tensor, nn.Parameter) or tensor.requires_grad):
                 self.keep(tensor, most=SMALL_BYTES)
+                self.has_large_buffers |= not self.has_kept(tensor)
+        for table in compat.tables_of_all_modules():
+            self._note(_DICT, table)
 
     def keep(self, tensor: Tensor, most: float = float("inf")) -> list[UntypedStorage]:
         """Copy a tensor that is about to be overwritten. Gives the memory that this takes."""
@@ -163,6 +173,7 @@ class State:
                         stack.enter_context(mode)
                 yield
         finally:
+            torch.clear_autocast_cache()  # the caller's own autocast would keep this run's casts
             for place, holder, reading in readings:
                 place.write(holder, reading)
             for storage, copy in copies:
@@ -336,6 +347,19 @@ def _write_weights(table: dict[Any, Any], reading: dict[Any, Any]) -> None:
         _write_dict(table, reading)
 
 
+def _is_gathered(weight: Tensor) -> bool:
+    """Whether an engine swaps its data as it sees fit."""
+    return hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened")
+
+
+def _write_tensor(tensor: Tensor, reading: tuple[Tensor, bool]) -> None:
+    data, requires_grad = reading
+    if storages([tensor]).keys() != storages([data]).keys():
+        tensor.data = data
+    if tensor.requires_grad != requires_grad and tensor.is_leaf:
+        tensor.requires_grad = requires_grad
+
+
 def _write_items(container: Any, reading: list[Any]) -> None:
     if not _same(container, reading):
         container.clear()
@@ -400,6 +424,7 @@ def _overwrite(storage: UntypedStorage, copy: UntypedStorage | bytes) -> None:
 _DICT = _Place(lambda table: dict(table.items()), _write_dict)
 _WEIGHTS = _Place(dict, _write_weights)
 _SEQUENCE = _SET = _Place(list, _write_items)
+_TENSOR = _Place(lambda x: (x.data, x.requires_grad), _write_tensor)
 _CELL = _Place(_read_cell, _write_cell)
 _ARRAY = _Place(np.copy, np.copyto)
 _TORCH_GENERATOR = _Place(lambda g: g.clone_state(), lambda g, old: g.set_state(old.get_state()))

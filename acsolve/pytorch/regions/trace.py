@@ -26,7 +26,8 @@ from acsolve.pytorch.regions.storages import parts, storages
 # by its own identity, since many may lie in one storage.
 Identity = StorageWeakRef | int
 
-STREAMED = "acsolve_streamed"  # marks the storage of a weight's copy, which is not the step's
+# Marks the storage of a weight's copy, which is not the step's, with a list of the writes to it.
+STREAMED = "acsolve_streamed"
 
 _MOST_KNOWN = 32  # measurements of the code at one place in the step
 

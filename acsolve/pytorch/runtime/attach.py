@@ -71,6 +71,7 @@ class Attachment:
         self.previous = vars(module).get(name)  # an attribute that had taken that place already
         self.source = self  # of a replica's, the attachment that it was made from
         self.fetch: Callable[..., Any] | None = None  # see `Placement.fetched`
+        self.has_no_slots = False  # whether its block uses `torch.func`, which allows none
         self.is_apart = False  # whether its block has proved unlike others of its kind
 
     @property
@@ -113,12 +114,11 @@ class Attachment:
         """With its weights on the device."""
         fetched = self.fetch and self.fetch(self.module, step.unmetered if step else nullcontext)
         with fetched or nullcontext([None]) as lease:
-            result = (
-                step.intercept(self, args, kwargs, lease[0])
-                if step
-                else self.original(*args, **kwargs)
-            )
-            lease.append(result)
+            if step is None:
+                result = self.original(*args, **kwargs)
+            else:
+                result = step.intercept(self, args, kwargs, lease[0])
+            lease += result, (args, kwargs)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,6 +134,7 @@ def attach(module: nn.Module, role: Role, entry: Entry | None = None) -> Attachm
     """A block's `forward` is taken, so that its own hooks, such as FSDP's, run once, around it."""
     name = _NAMES.get(role, "forward")
     attributes = vars(module)
+    getattr(module, name)  # a scripted module's `forward` becomes an attribute when it is read
     own: dict[str, Attachment] = attributes.setdefault(_KEY, {})
     # accelerate's `forward` moves the inputs to the module's device, and then calls the old one.
     is_hooked = name == "forward" and compat.HOOKED_FORWARD in attributes

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 
 _NORM_COPIES = 32  # of its input: about twelve in float32, and the rest of the step
 _EFFICIENT_ROWS = 1024  # in a chunk of the loss, since each chunk passes over the head's gradient
+
+
+class _NoSlots(Exception):
+    """A block cannot run with slots. Its attempt has been undone."""
 
 
 class StepCall:
@@ -131,7 +135,7 @@ class StepCall:
     def _block(self, attachment: Attachment, args: Any, kwargs: dict[str, Any]) -> Any:
         block, forward = attachment.module, attachment.original
         given = tensors_among((args, kwargs))
-        if any(isinstance(x, Deferred) for x in given):
+        if attachment.source.has_no_slots or any(isinstance(x, Deferred) for x in given):
             return forward(*args, **kwargs)
         with self.trace.paused():
             self.account.room.buffers = max(self.account.room.buffers, engines.buffer_bytes(block))
@@ -143,10 +147,11 @@ class StepCall:
             device = next(
                 (x.device for x in given if x.device.type == self.device.type), self.device
             )
-            return self._retrying(
-                functools.partial(self._eagerly, attachment, why, device, args, kwargs),
-                list(contents((args, kwargs))),
-            )
+            attempt = functools.partial(self._eagerly, attachment, why, device, args, kwargs)
+            with suppress(_NoSlots):
+                return self._retrying(attempt, list(contents((args, kwargs))))
+        attachment.source.has_no_slots = True
+        return forward(*args, **kwargs)
 
     def _eagerly(
         self,
@@ -195,14 +200,15 @@ class StepCall:
             started: list[RegionCall] = []
             try:
                 return attempt(started)
-            except torch.OutOfMemoryError:
-                if (
-                    not (self.is_limited and started and started[0].undo())
-                    or self.account.has_exchanged
-                ):
+            except RuntimeError as error:
+                is_full = isinstance(error, torch.OutOfMemoryError) and self.is_limited
+                may_repeat = is_full or compat.refuses_slots(error)
+                if not (may_repeat and started and started[0].undo()) or self.account.has_exchanged:
                     raise
             for put_back in undoing:
                 put_back()
+            if not is_full:
+                raise _NoSlots
             name = started.pop().name  # and with that, the failed attempt's tensors are freed
             if not self.account.recover():
                 raise Overflow(self.account.capacity() + 1, name)

@@ -72,6 +72,7 @@ class Driver:
         self.wants_inductor = False  # whether the user has asked for compilation
         self._history, self._lock = History(), threading.RLock()
         self._eager_cost = 0.0  # of all the steps so far
+        self._may_be_lazy = True
 
     @property
     def report(self) -> StepReport | None:
@@ -82,8 +83,12 @@ class Driver:
         self, args: Sequence[Any], kwargs: dict[str, Any], through: Attachment | None = None
     ) -> Any:
         """Run the step once: its model, or the module that the user has called it `through`."""
-        asked = self._asked(args, kwargs, through)
-        if under_transform() or self.keywords.get("disable"):
+        asked, is_lazy, self._may_be_lazy = (
+            self._asked(args, kwargs, through),
+            self._is_lazy(),
+            False,
+        )
+        if under_transform() or self.keywords.get("disable") or is_lazy:
             return self.as_it_is(asked.function, args, kwargs)
         if (result := self._with_room_to_spare(asked)) is not NotImplemented:
             return result
@@ -140,6 +145,10 @@ class Driver:
         )
         signature = Signature.of((args, kwargs), entry, Modes.now(), len(fresh), any(fresh))
         return _Asked(function, args, kwargs, signature, through)
+
+    def _is_lazy(self) -> bool:
+        """Whether this is the first call, and it is to give some weights their sizes."""
+        return self._may_be_lazy and any(map(nn.parameter.is_lazy, self.limits.holdings.weights))
 
     def _with_room_to_spare(self, asked: _Asked) -> Any:
         """The result of the model as it is, or NotImplemented if it may not have the room."""

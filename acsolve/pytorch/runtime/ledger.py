@@ -20,6 +20,7 @@ from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.state import SMALL_BYTES
 from acsolve.pytorch.regions.storages import Tally, storages
+from acsolve.pytorch.regions.trace import STREAMED
 from acsolve.pytorch.runtime import allocator
 from acsolve.pytorch.runtime.host import Host
 from acsolve.pytorch.runtime.room import CAUTION, Room
@@ -217,6 +218,8 @@ class Account:
 
     def before_write(self, tensor: Tensor) -> None:
         written = storages([tensor])
+        for storage in written.values():
+            vars(storage).get(STREAMED, []).append(True)
         foreign = (x for key, x in written.items() if key not in self.tally.sizes)
         self.has_overwritten |= any(x.nbytes() > SMALL_BYTES for x in foreign)
         for call in list(self._calls):

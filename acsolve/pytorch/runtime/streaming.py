@@ -18,6 +18,7 @@ from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.regions import backward, compat
 from acsolve.pytorch.regions.meter import unmetered
 from acsolve.pytorch.regions.signature import tensors_among
+from acsolve.pytorch.regions.storages import storages
 from acsolve.pytorch.regions.trace import STREAMED
 
 _SMALLEST_PINNED = MIB  # a smaller tensor shares its pages with others, and is copied as quickly
@@ -104,8 +105,9 @@ class Lease:
             self._copies = [torch.empty_like(x, device=copier.device) for x in self._sources]
         self._sizes = [x.untyped_storage().nbytes() for x in self._copies]
         for copy in self._copies:
-            vars(copy.untyped_storage())[STREAMED] = True
+            vars(copy.untyped_storage())[STREAMED] = []
         self._event, self.is_filled = None, False
+        self.stays = False  # whether it is kept for as long as anything holds it
         self.earlier: Any = lambda: None  # the lease before it, whose backward comes after its own
         self.start()
 
@@ -130,7 +132,7 @@ class Lease:
         self._copier.wait(self._event)
 
     def free(self) -> None:
-        if self.is_filled:
+        if self.is_filled and not self.stays:
             self._copier.wait(self._event)
             for copy in self._copies:
                 copy.untyped_storage().resize_(0)
@@ -144,6 +146,25 @@ class Lease:
                 self._stand_in(x, copy.data)
                 for x, copy in zip(self.weights, self._copies, strict=True)
             ]
+
+    def write_back(self, stand_ins: Sequence[Tensor], versions: Sequence[int]) -> bool:
+        """Give the host's weights whatever forward has written to these. Whether it wrote any."""
+        written = [
+            (source, x)
+            for source, copy, x, version in zip(
+                self._sources, self._copies, stand_ins, versions, strict=True
+            )
+            if torch_compat.version_of(x) != version
+            or storages([x]).keys() != storages([copy]).keys()
+            or vars(copy.untyped_storage())[STREAMED]
+        ]
+        with unmetered():
+            for source, stand_in in written:
+                source.copy_(stand_in.detach())
+        return bool(written)
+
+    def is_among(self, values: Sequence[Any]) -> bool:
+        return not storages(self._copies).keys().isdisjoint(storages(values))
 
     def _stand_in(self, weight: Tensor, copy: Tensor) -> Tensor:
         if weight.requires_grad and torch.is_grad_enabled():
@@ -167,7 +188,7 @@ class Stream:
     def fetched(
         self, module: nn.Module, following: nn.Module | None, stays: bool, unseen: Any
     ) -> Iterator[list[Any]]:
-        """Inside, the module's weights are on the device. Add its result to the list given.
+        """Inside, the module's weights are on the device. Add its result and arguments to the list.
 
         If the copy `stays`, it lives for as long as autograd holds it. Copying is done `unseen`.
         """
@@ -183,17 +204,22 @@ class Stream:
                 self._ahead = Lease(_distinct(weight_places(following)), self.copier)
             stand_ins = dict(zip(map(id, weights), lease.tensors(), strict=True))
         results: list[Any] = [lambda *_: self._resume(lease)]
+        versions, lease.stays = list(map(torch_compat.version_of, stand_ins.values())), stays
         try:
             for table, name, weight in places:
                 table[name] = stand_ins[id(weight)]
             yield results
         finally:
             for table, name, weight in places:
-                table[name] = weight
-            if not stays:
-                lease.free()
-        if not stays:
-            for node, _ in backward.edges_of(tensors_among(results[1:])):
+                if table.get(name) is stand_ins[id(weight)]:
+                    table[name] = weight
+            is_written = lease.write_back(list(stand_ins.values()), versions)
+            self._ahead = None if is_written else self._ahead  # it may share a weight
+            attributes = (x for inner in module.modules() for x in vars(inner).values())
+            lease.stays |= is_written or lease.is_among([*tensors_among(results[1:]), *attributes])
+            lease.free()
+        if not lease.stays:
+            for node, _ in backward.edges_of(tensors_among(results[1:2])):
                 node.register_prehook(results[0])
             lease.earlier, self._last = self._last, weakref.ref(lease)
 
@@ -205,6 +231,7 @@ class Stream:
 
     def _resume(self, lease: Lease) -> None:
         """Its backward is about to begin."""
+        lease.stays |= torch.is_grad_enabled()  # the graph of this backward saves the weights
         if self._in_backward[-1:] == [lease]:
             return
         if not lease.is_fresh:

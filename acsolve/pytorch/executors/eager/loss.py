@@ -108,7 +108,7 @@ class ChunkedLoss(torch.autograd.Function):
         context.loss, context.is_early = loss, early
         context.save_for_backward(x, weight, bias, loss.labels, *gradients)
         if not is_scalar:
-            return losses.view(loss.labels.shape)
+            return losses.view(loss.labels.shape).clone()  # a view could not be changed in place
         total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float)) / divisor
         return total.to(losses.dtype)
 
@@ -127,7 +127,7 @@ class ChunkedLoss(torch.autograd.Function):
             )
         if compat.faking():
             return None, *gradients, None
-        times = Tensor.mul if compat.keeps_graph() else Tensor.mul_
+        times = Tensor.mul if compat.keeps_graph() or compat.is_batched(gradient) else Tensor.mul_
         return None, *(g if g is None else times(g, gradient.to(g.device)) for g in gradients), None
 
 

@@ -1,7 +1,7 @@
 """The record of one eager call: its ops, the storages that they pass, and those that it saves."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -189,12 +189,17 @@ class Recorder(Watcher):
         )  # fmt: skip
         record.results.append(described(ran.result, ran.operands) if ordinary else None)
 
-    def finish(self) -> Record:
-        """An `empty` that no op wrote was a hidden kernel's, which may have read anything."""
+    def finish(self, passed_on: Iterable[Any]) -> Record:
+        """An `empty` that no op wrote was a hidden kernel's, which may have read anything.
+
+        A storage that is alive, and not `passed_on` to autograd or the caller, is in some cache.
+        """
         for number, (position, alive) in self._blank.items():
             self.record.hidden_writes.add(number)
             self.record.ops[position] = self.record.ops[position]._replace(reads=alive - {number})
         self.record.is_opaque |= bool(self._blank or self.record.hidden_reads)
+        alive = {self._numbers[key] for key in self.made.sizes if key in self._numbers}
+        self.record.hidden_reads += ((number, 0) for number in alive - self.numbers(passed_on))
         return self.record
 
     def _module(self) -> str:

@@ -1,5 +1,7 @@
 """One kind of block under the eager executor: what is known of it, and its calls."""
 
+import gc
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acsolve.core.errors import AcsolveError
 from acsolve.planning.plan import Plan
 from acsolve.planning.solving import Solve
 from acsolve.pytorch import compat as torch_compat
@@ -154,6 +157,12 @@ class EagerCall(RegionCall):
         if profile is None:
             region.remember(profile := self._profiled(region, tensors_among(result), start))
         region.is_watched |= profile.kept > _NEGLIGIBLE * profile.saved or bool(self.was_surprised)
+        region.is_watched |= self.state.has_large_buffers
+        if any(map(torch_compat.accumulation_hooks, self.arguments)):
+            # An optimizer in backward may step a weight before any slot has been read.
+            begin = weakref.WeakMethod(self.begin_backward)
+            for node, _ in backward.edges_of(tensors_among(result)):
+                node.register_prehook(lambda _: (alive := begin()) and alive())
         self.profile, self.cost, self._recorder = profile, profile.levels.lowest.cost, None
         self.is_like = len(self.forms) == len(profile.forms) and all(
             (a.dtype, a.group) == (b.dtype, b.group) and a.size <= b.size
@@ -206,12 +215,17 @@ class EagerCall(RegionCall):
         del found, held
         before = {n: checksum(x) for n, x in answers.items()} if record.is_opaque else {}
         memory = {n: s for n, x in answers.items() for s in storages([x]).values()}
+        mode = Shortcut(record, self._collectives, results, needed.ops, memory)
         try:
-            failed = bool(
-                self.rerun(Shortcut(record, self._collectives, results, needed.ops, memory))
-            )
+            failed = bool(self.rerun(mode))
         except Diverged:
             failed = True
+        if not failed and _any_alive(mode.blanks) and gc.collect() >= 0 and _any_alive(mode.blanks):
+            levels.distrust(())
+            raise AcsolveError(
+                f"{self.name} was run again in part to save memory, and kept a tensor that it had "
+                "never kept before, which then was not computed: use backend='aot_eager'"
+            )
         if (overwritten := differing(before, {n: checksum(answers[n]) for n in before})) or failed:
             levels.distrust(overwritten)
             self.trust(before, record.saves)
@@ -231,7 +245,8 @@ class EagerCall(RegionCall):
     def _profiled(self, region: EagerRegion, results: list[Tensor], start: int) -> Profile:
         recorder = self._recorder
         assert recorder is not None
-        record, alive = recorder.finish(), dict(recorder.made.sizes)
+        record = recorder.finish([*results, *(slot.tensor for slot in self.slots())])
+        alive = dict(recorder.made.sizes)
         in_slots = (
             storages_on(self.device, (slot.tensor for slot in self.slots())).keys() - self.reads
         )
@@ -284,6 +299,10 @@ class EagerCall(RegionCall):
         profile = Profile(self.signature, measurement, levels, self.forms, kept, obstacle, is_exact)
         profile.results[tuple(form.shape for form in self.forms)] = record.results
         return profile
+
+
+def _any_alive(storages: Sequence[Any]) -> bool:
+    return not all(storage.expired() for storage in storages)
 
 
 def saved_bytes(forms: Sequence[Form]) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from acsolve.pytorch.executors.eager.record import (
     Collective,
@@ -79,6 +80,7 @@ class Shortcut(Following):
     ) -> None:
         super().__init__(record, collectives)
         self._record, self._results, self._needed, self._answers = record, results, needed, answers
+        self.blanks: list[StorageWeakRef] = []  # which hold noise, and so must not outlive the run
 
     def step(self, index: int, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if index in self._needed or index >= len(self._results):
@@ -91,7 +93,8 @@ class Shortcut(Following):
                 return list(tensors((args, kwargs)))[result.place]
             (layout, offset) = result
             if storage is None:
-                return layout.empty()
+                self.blanks.append(StorageWeakRef((blank := layout.empty()).untyped_storage()))
+                return blank
             tensor = torch.empty(0, dtype=layout.dtype, device=layout.device)
             return tensor.set_(storage, offset, layout.shape, layout.stride)
 
