@@ -120,7 +120,7 @@ def language_model(layers: int, **options: Any) -> Any:
     )
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.05)
     if options.get("quantization_config"):
-        model = peft.prepare_model_for_kbit_training(model, use_activation_checkpointing=False)
+        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     return peft.get_peft_model(model, config)
 
 
@@ -165,6 +165,7 @@ def ranking(run: Run, size: int) -> None:
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     model = st.SentenceTransformer(EMBEDDINGS, config_kwargs={"num_hidden_layers": 2 * size})
+    model[0].auto_model.embeddings.requires_grad_(False)  # or their gradient would set the peak
     data = Dataset.from_dict({name: texts(32, 16 * size) for name in ("anchor", "positive")})
     arguments = st.SentenceTransformerTrainingArguments(**run.settings(learning_rate=1e-5))
     loss = MultipleNegativesRankingLoss(run.prepared(model))

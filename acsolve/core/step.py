@@ -89,16 +89,23 @@ class Overhead(NamedTuple):
 
     fixed: int = 0
     share: float = 0.0
+    holes: int = 0  # the most that pages which are partly used take, beside an eighth of the bytes
 
     def on(self, tensors: int) -> int:
-        return self.fixed + tensors + math.ceil(tensors * self.share)
+        return (
+            self.fixed
+            + tensors
+            + math.ceil(tensors * self.share)
+            + min(max(tensors, 0) // 8, self.holes)
+        )
 
     def within(self, total: int) -> int:
         """The most bytes of tensors that `total` has room for."""
-        tensors = int((total - self.fixed) / (1 + self.share)) if self.share else total - self.fixed
-        return next(
-            n for n in (tensors + 1, tensors, tensors - 1, tensors - 2) if self.on(n) <= total
-        )
+        left = total - self.fixed
+        if left <= 0 or not (self.share or self.holes):
+            return left
+        guess = int(max(left / (1 + self.share + 1 / 8), (left - self.holes) / (1 + self.share)))
+        return next(n for n in range(guess + 2, -1, -1) if self.on(n) <= total)
 
 
 @dataclass(frozen=True)

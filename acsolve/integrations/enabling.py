@@ -19,7 +19,8 @@ from acsolve.pytorch.step import PICKLE_FORMAT, Request, Step, compile, request_
 
 Model = TypeVar("Model", bound=nn.Module)
 
-LIBRARIES: tuple[Finder, ...] = (transformers.overrides, timm.overrides, trl.overrides)
+LIBRARIES: tuple[Finder, ...] = (transformers.overrides, timm.overrides)
+UNDER_A_NAMED_LIMIT: tuple[Finder, ...] = (trl.overrides,)  # they cost time, and change rounding
 
 _LIMITS = ("memory", "peak", "budget")
 _BYPASSED = (
@@ -145,7 +146,8 @@ class EnabledStep(Step):
         """They are looked for again whenever the driver has looked at the model again."""
         modules, regions = self.driver.limits.holdings.modules, self.driver.regions
         if self._overrides[0] is not modules:
-            self._overrides = modules, [x for find in LIBRARIES for x in find(modules)]
+            finders = LIBRARIES + UNDER_A_NAMED_LIMIT * (not self.driver.limits.room.is_auto)
+            self._overrides = modules, [x for find in finders for x in find(modules)]
         is_whole = not regions.has_blocks and self.request.options.backend != "eager"
         return [*self._overrides[1], *(transformers.input_hooks(modules) if is_whole else ())]
 

@@ -107,13 +107,13 @@ from tests.cuda.test_host import card, llama
 
 def races():
     model, tokens = llama(), torch.zeros(8, 1024, dtype=torch.long)
-    acsolve.enable(model, device="cuda", peak="560MiB", offload="1GiB", offload_bandwidth="9TB")
+    acsolve.enable(model, device="cuda", peak="640MiB", offload="1GiB", offload_bandwidth="9TB")
     try:
-        for _ in range(2):
+        for step in range(2):
             model(input_ids=tokens, labels=tokens).loss.backward()
+            assert step or (report(model).offloaded_bytes and report(model).streamed_bytes)
     except _sanitizer.CUDASanitizerErrors:
         return True
-    assert report(model).offloaded_bytes and report(model).streamed_bytes
     return False
 
 card.prepare()

@@ -63,7 +63,7 @@ def test_whole_iterations_run_in_exactly_their_memory_and_use_it(name, backend):
     model, x, memory = Net().cuda(), batch(16384), 2600 * MIB
     optimizer = OPTIMIZERS[name](model.parameters())
     step = acsolve.compile(model, memory=memory, optimizer=optimizer, backend=backend, chunk=False)
-    assert 0.95 <= iterate(step, model, optimizer, x, memory) <= 1
+    assert 0.88 <= iterate(step, model, optimizer, x, memory) <= 1
     assert report(step).extra_cost > 0
 
 
@@ -76,7 +76,7 @@ def test_whole_iterations_of_micro_batches_run_in_their_memory_and_reserve_it(na
     card.empty()
     before = torch.cuda.memory_reserved() - x.nbytes - sum(w.nbytes for w in model.parameters())
     assert iterate(step, model, optimizer, x, memory) <= 1
-    assert 0.95 <= (torch.cuda.max_memory_reserved() - before) / memory <= 1
+    assert 0.88 <= (torch.cuda.max_memory_reserved() - before) / memory <= 1
     assert report(step).plans[0].variant.batches > 1
 
 

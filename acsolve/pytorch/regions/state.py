@@ -325,10 +325,14 @@ def _same(now: Any, then: Any) -> bool:
     return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
+def _entry(item: tuple[Any, Any]) -> tuple[Any, int]:
+    return item[0] if type(item[0]) is str else id(item[0]), id(item[1])
+
+
 def _write_dict(table: dict[Any, Any], reading: dict[Any, Any]) -> None:
-    if not (table or reading) or (
-        _same(table.values(), reading.values()) and _same(table, reading)
-    ):
+    if not (table or reading) or list(map(_entry, table.items())) == [
+        *map(_entry, reading.items())
+    ]:
         return
     # Entry by entry, since another thread may be reading the module whose attributes these are.
     for key in table.keys() - reading.keys():

@@ -24,9 +24,10 @@ class Caution:
 
     # On a card, what fragmentation takes beside a step's tensors.
     pages: int = 48 * MIB
+    holes: int = 64 * MIB  # a tensor may leave most of a page of 20 MiB unused, at either end
     fragmentation: float = 0.02
     unexpandable: float = 0.08  # the same, if the user has set the allocator up in another way
-    # Under `memory`, on a card: for NCCL's buffers and kernels' code, and for being wrong.
+    # Under `memory="auto"`, on a card: for NCCL's buffers and kernels' code, and for being wrong.
     driver: int = 256 * MIB
     margin: float = 0.03
     margin_step: float = 0.02  # added each time that the allocator has failed all the same
@@ -39,7 +40,7 @@ class Caution:
     @property
     def foreseen(self) -> Overhead:
         """For a card that is not there to ask, and so may have none of cuBLAS's workspaces yet."""
-        return Overhead(self.pages + workspaces.MOST_BYTES, self.fragmentation)
+        return Overhead(self.pages + workspaces.MOST_BYTES, self.fragmentation, self.holes)
 
 
 CAUTION = Caution()
@@ -121,7 +122,9 @@ class Room:
             CAUTION.fragmentation if allocator.use_expandable_segments() else CAUTION.unexpandable
         )
         return Overhead(
-            CAUTION.pages + self._workspaces.get(device, 0) * (not self.limit.whole), share
+            CAUTION.pages + self._workspaces.get(device, 0) * (not self.limit.whole),
+            share,
+            CAUTION.holes,
         )
 
     def margin(self, device: torch.device, cap: int) -> int:
@@ -133,7 +136,8 @@ class Room:
                 + (int((1 - CAUTION.host) * cap) if self.is_auto else 0)
             )
         share = min(
-            CAUTION.margin + self._raised[device] * CAUTION.margin_step, CAUTION.most_margin
+            CAUTION.margin * self.is_auto + self._raised[device] * CAUTION.margin_step,
+            CAUTION.most_margin,
         )
         share += 0 if allocator.use_expandable_segments() else CAUTION.unexpandable
         return (
