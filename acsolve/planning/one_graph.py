@@ -1,6 +1,6 @@
 """Plan one graph: whether to split it, and then its variant and its schedule.
 
-A graph has up to three forms: whole, with regions of its layers in tiles, and as micro-batches.
+A graph runs whole, with the wide parts of its layers or whole blocks in tiles, or as micro-batches.
 Looking for a form takes time, so it is done only where that form could do much better.
 """
 
@@ -24,7 +24,7 @@ from acsolve.solvers import flow
 
 _GAIN = 0.01  # splitting changes the rounding, so it must save this part of the cost
 _WORTH_BATCHES = 0.02  # the extra cost from which micro-batches are looked for
-_WORTH_TILES = 0.15  # and tiles, which recompute all that is inside them
+_WORTH_TILES = {False: 0.15, True: 0.4}  # and tiles, of wide parts and then of whole blocks
 _TILE_PART = 1 / 32  # of the cap, for a tile's largest value
 _CROWDED = 0.75  # of a step's cap: above it, one of its graphs leaves too little to the others
 _RETRIES = 4  # of a body's plan, where the loop takes more than the body's tensors
@@ -69,9 +69,11 @@ def within_share(variants: Variants, share: Share, solve: Solve) -> Plan:
     for bound, search in sorted(waiting, key=lambda candidate: candidate[0]):
         if bound < best() or best() == math.inf:
             plans += filter(None, [search()])
-    if best() > base * (1 + _WORTH_TILES):
-        declined += splits.tiles().declined
-        for tiled in _tiled(variants, share):
+    for whole_blocks, worth in _WORTH_TILES.items():
+        if best() <= base * (1 + worth):
+            break
+        declined += splits.tiles(whole_blocks).declined
+        for tiled in _tiled(variants, share, whole_blocks):
             bounds.append(_bound(tiled, share))
             if bounds[-1] * (1 + _GAIN) < best():
                 plans.append(_with_fewest_tiles(one_form.within_share(tiled, share, solve), share))
@@ -88,9 +90,10 @@ def lowest(variants: Variants, solve: Solve) -> Plan:
     """The plan with the lowest peak that can be found."""
     if (splits := variants.splits) is None:
         return one_form.lowest(variants, solve)
-    tiles, forms = splits.tiles(), [variants]
-    if tiles.regions:
-        forms.append(_with_tiles(variants, tuple(region.counts[-1] for region in tiles.regions)))
+    forms, declined = [variants], list[str]()
+    for whole_blocks in _WORTH_TILES:
+        forms += _tiled(variants, Share.all_of(0), whole_blocks)
+        declined += splits.tiles(whole_blocks).declined
     waiting: list[Candidate] = [
         (_floor(form), partial(one_form.lowest, form, solve)) for form in forms
     ]
@@ -106,7 +109,7 @@ def lowest(variants: Variants, solve: Solve) -> Plan:
         share = Share.all_of(plan.solution.peak_bytes or 0)
         plan = _with_fewest_tiles(plan, share)
         plan = replace(plan, least_cost=least_cost(plan, share)) if plan.variant.is_split else plan
-    return _of(variants, plan, [*splits.batches().declined, *tiles.declined], len(waiting) > 1)
+    return _of(variants, plan, [*splits.batches().declined, *declined], len(waiting) > 1)
 
 
 def holding_least(variants: Variants, limit: Limit, solve: Solve) -> Plan:
@@ -173,7 +176,7 @@ def _nearness(miss: Plan) -> float:
 # Tiles
 
 
-def _tiled(whole: Variants, share: Share) -> list[Variants]:
+def _tiled(whole: Variants, share: Share, whole_blocks: bool) -> list[Variants]:
     """The form with tiles that are small beside `share`, and as a last resort the smallest."""
     assert whole.splits is not None
 
@@ -181,22 +184,19 @@ def _tiled(whole: Variants, share: Share) -> list[Variants]:
         small = (n for n in region.counts if region.bytes / n <= _TILE_PART * share.forward)
         return next(small, region.counts[-1])
 
-    regions = whole.splits.tiles().regions
+    regions = whole.splits.tiles(whole_blocks).regions
     choices = (tuple(map(enough, regions)), tuple(region.counts[-1] for region in regions))
-    return [_with_tiles(whole, counts) for counts in dict.fromkeys(choices) if counts]
-
-
-def _with_tiles(whole: Variants, tiles: tuple[int, ...]) -> Variants:
-    """Regions are looked for in the graph whose loss is chunked, if that can be."""
-    counts = whole.counts[1:] or whole.counts
-    return replace(whole, form=replace(whole.form, tiles=tiles), counts=counts)
+    forms = (replace(whole.form, tiles=n, whole_blocks=whole_blocks) for n in choices if n)
+    # Wide parts are looked for in the graph whose loss is chunked, if that can be.
+    counts = (1,) if whole_blocks else whole.counts[1:] or whole.counts
+    return [replace(whole, form=form, counts=counts) for form in dict.fromkeys(forms)]
 
 
 def _with_fewest_tiles(plan: Plan, share: Share) -> Plan:
     """Lower each region's count for as long as the same schedule fits."""
     if not (plan.found and plan.variant.tiles and plan.variants.splits):
         return plan
-    for place, region in enumerate(plan.variants.splits.tiles().regions):
+    for place, region in enumerate(plan.variants.splits.tiles(plan.variant.whole_blocks).regions):
         for count in reversed([n for n in region.counts if n < plan.variant.tiles[place]]):
             tiles = (*plan.variant.tiles[:place], count, *plan.variant.tiles[place + 1 :])
             fewer = plan.changed(variant=replace(plan.variant, tiles=tiles))

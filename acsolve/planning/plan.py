@@ -109,9 +109,8 @@ class Plan:
         found = []
         if self.variants.form.unmasked:
             found.append("Attention is causal, so it runs with no mask of length x length.")
-        for region, count in zip(
-            splits.tiles().regions if variant.tiles else (), variant.tiles, strict=True
-        ):
+        regions = splits.tiles(variant.whole_blocks).regions if variant.tiles else ()
+        for region, count in zip(regions, variant.tiles, strict=True):
             found.append(f"{region.label} runs in {count} tiles.")
         if body:
             (region,) = splits.batches().regions

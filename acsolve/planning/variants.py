@@ -21,6 +21,11 @@ class Variant:
     batches: int = 1  # micro-batches, at the traced sizes. Other rewrites are then the body's
     body: "Variant | None" = None  # with none, the loop over micro-batches counts as empty
     body_schedule: Schedule = ()
+    whole_blocks: bool = False  # the regions in `tiles` are whole blocks, the loss among them
+
+    @property
+    def tiles_wide_parts(self) -> bool:
+        return bool(self.tiles) and not self.whole_blocks
 
     @property
     def is_split(self) -> bool:
@@ -45,7 +50,7 @@ class Offer(NamedTuple):
 class Splits:
     """The rewrites beyond the loss. Each takes a search, which runs when it is first asked for."""
 
-    tiles: Callable[[], Offer]
+    tiles: Callable[[bool], Offer]  # of whole blocks, or of their wide parts
     batches: Callable[[], Offer]  # of one region at most
     body: Callable[[int], "Variants | None"]  # one of that many micro-batches, unless declined
 

@@ -88,8 +88,8 @@ def _splits(joint: Joint, options: Options, sizes: Sizes, most: int) -> Splits:
         regions = (Region(label, _batch_counts(rows)) for label, rows, _ in found.splits)
         return Offer(tuple(regions), (*found.declined, *failures))
 
-    def tiles() -> Offer:
-        _, found = joint.rewritten(Variant(tiles=(2,)))
+    def tiles(whole_blocks: bool) -> Offer:
+        _, found = joint.rewritten(Variant(tiles=(2,), whole_blocks=whole_blocks))
         regions = (
             Region(s.label, tuple(_doubling(s.most, most)[1:]), s.bytes) for s in found.splits
         )

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,9 @@ from acsolve.pytorch.costs.compat import python_kernel, traced_without_running
 from acsolve.pytorch.costs.kernel import Kernel
 from acsolve.pytorch.fx.values import Layout, allocated, tensors
 
+# For ops of our own that read a tensor on the host: a function that allocates at least as much.
+WORST_CASES: dict[Any, Callable[..., Any]] = {}
+
 
 @lru_cache(maxsize=256)
 def kernels_inside(kernel: Kernel) -> list[tuple[Kernel, int]]:
@@ -20,15 +24,17 @@ def kernels_inside(kernel: Kernel) -> list[tuple[Kernel, int]]:
 
     The list is empty if Dynamo cannot trace the op, as when it calls a C extension.
     """
-    if (function := python_kernel(kernel.target)) is None:
+    if (function := WORST_CASES.get(kernel.target) or python_kernel(kernel.target)) is None:
         return []
     with compat.plain_dispatch(), warnings.catch_warnings(action="ignore"):
         with (mode := compat.FakeTensorMode(allow_non_fake_inputs=True)):
             args, kwargs = kernel.arguments(Layout.empty)
         try:
-            module = traced_without_running(function, args, kwargs)
+            if kernel.target not in WORST_CASES:
+                module = traced_without_running(function, args, kwargs)
+                function = _WithLocals(module, function.__code__.co_varnames).run
             with mode, _Allocations() as seen:
-                _WithLocals(module, function.__code__.co_varnames).run(*args, *kwargs.values())
+                function(*args, *kwargs.values())
         except Exception:  # Dynamo has many ways to say that it cannot
             return []
     results = sum(layout.allocated_bytes for layout in kernel.outputs)
@@ -62,5 +68,6 @@ class _Allocations(compat.TorchDispatchMode):
             storage = made.untyped_storage()
             self._made.append((StorageWeakRef(storage), allocated(storage.nbytes(), made.device)))
         held = sum(size for storage, size in self._made if not storage.expired())
-        self.kernels += [(Kernel.of(func, args, kwargs or {}, result), held)] * (not func.is_view)
+        if any(True for _ in tensors(result)) and not func.is_view:
+            self.kernels.append((Kernel.of(func, args, kwargs or {}, result), held))
         return result

@@ -5,6 +5,8 @@ Any other custom op runs exactly once, unless the user's own checkpoint would re
 
 PURE_OPS = frozenset(
     {
+        "acsolve::causal_attention",
+        "acsolve::causal_attention_backward",
         "acsolve::chunk_loop",
         "bitsandbytes::dequantize_4bit",
         "bitsandbytes::dequantize_blockwise",

@@ -146,8 +146,8 @@ def hint(size: Size | torch.SymInt) -> int:
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """Its dimensions, from the slowest in memory to the fastest."""
-    return sorted(range(tensor.dim()), key=lambda dim: -hint(tensor.stride()[dim]))
+    """Its dimensions, from the slowest in memory to the fastest. Broadcast ones come first."""
+    return sorted(range(tensor.dim()), key=lambda dim: -(hint(tensor.stride()[dim]) or math.inf))
 
 
 def count(sizes: Iterable[Size]) -> int:

@@ -3,13 +3,14 @@
 `prepare.PASSES` tidy every graph first, and `in_place` comes last, on the lowered graph.
 """
 
-from acsolve.pytorch.rewrites import loss, masks, micro_batches, tiles
+from acsolve.pytorch.rewrites import blocks, loss, masks, micro_batches, tiles
 from acsolve.pytorch.rewrites.contract import Rewrite
 
 # In the order in which they run. Each is a choice of the planner, made in a `Variant`.
 REWRITES = (
-    Rewrite("The loss is not chunked", lambda v: v.chunks > 1 or bool(v.tiles), loss),
+    Rewrite("The loss is not chunked", lambda v: v.chunks > 1 or v.tiles_wide_parts, loss),
     Rewrite("The masks are not dropped", lambda v: v.unmasked or v.is_split, masks),
-    Rewrite("The layers are not tiled", lambda v: bool(v.tiles), tiles),
+    Rewrite("The layers are not tiled", lambda v: v.tiles_wide_parts, tiles),
+    Rewrite("The blocks are not tiled", lambda v: v.whole_blocks, blocks),
     Rewrite("The batch is not split", lambda v: v.batches > 1, micro_batches),
 )

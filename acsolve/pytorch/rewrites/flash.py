@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _EFFICIENT = "_scaled_dot_product_efficient_attention"
 _OPERANDS = ("query", "key", "value")
 # The kernel takes these widths with no padding, and has a backward for them on every card.
-_WIDTHS = range(8, 129, 8)
+WIDTHS = range(8, 129, 8)
 
 
 def use_flash_attention(editor: Editor) -> None:
@@ -37,7 +37,7 @@ def _suits_flash(node: Node) -> bool:
     if named["attn_bias"] or named["dropout_p"] or not named["is_causal"]:
         return False
     # With more keys than queries, the two kernels put the diagonal in different places.
-    if not same(query.shape[-2], key.shape[-2]) or hint(query.shape[-1]) not in _WIDTHS:
+    if not same(query.shape[-2], key.shape[-2]) or hint(query.shape[-1]) not in WIDTHS:
         return False
     call = torch.backends.cuda.SDPAParams(query, key, values, None, 0.0, True, False)
     return torch.backends.cuda.can_use_flash_attention(call)

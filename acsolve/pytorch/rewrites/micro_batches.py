@@ -112,7 +112,9 @@ def _split(editor: Editor, forward_outputs: int, name: str, rows: Rows) -> Rewri
     graph = editor.graph
     seed = next(node for node in graph.nodes if node.name == name)
     separate_draws(editor)
-    region, stuck = follow(editor, seed, rows)
+    inputs = graph.find_nodes(op="placeholder")
+    learned = [node for node in inputs if is_tensor(node) and value(node).requires_grad]
+    region, stuck = follow(editor, [seed], rows, learned)
     forward = ancestors(forward_results(graph, forward_outputs))
     trunk = ancestors(filter(is_layer, forward))
     for blocked in (blocked for blocked in stuck if blocked.node in trunk):
@@ -125,7 +127,7 @@ def _split(editor: Editor, forward_outputs: int, name: str, rows: Rows) -> Rewri
         )
     if pinned := next((node for node in region.placed if roles.pin(node)), None):
         raise Blocked(pinned, f"must run exactly once, since {roles.pin(pinned)}")
-    size, inputs = count([rows.count(seed)]), graph.find_nodes(op="placeholder")
+    size = count([rows.count(seed)])
     region.remade = frozenset(graph.nodes)
     region.symbols = tuple(n for n in inputs if isinstance(n.meta.get("val"), torch.SymInt))
     (loop,) = splice(editor, region, forward_outputs).values()

@@ -190,3 +190,15 @@ def test_a_loss_inside_the_users_checkpoint_is_chunked():
     step, tensors = chunked(loss, 16), Case(loss).tensors()
     assert_like_eager(step, loss, tensors)
     assert usage(step, tensors).peak_bytes < tensors.given.nbytes
+
+
+def test_a_norms_backward_gets_dense_statistics_from_an_earlier_loop():
+    """That kernel ignores their strides, and these rows are not the slowest dimension."""
+
+    def loss(t):
+        scores = t.x @ (t.w.T * t.mask[:, :1, None].exp())
+        return (F.layer_norm(scores, (CLASSES,), t.bias) * t.class_weights).sum(-1)
+
+    step = chunked(loss)
+    assert_like_eager(step, loss, Case(loss).tensors())
+    assert chunks_of(step) == [4]

@@ -242,7 +242,11 @@ def _join(editor: Editor, node: Node, known: Node, rows: Rows) -> Any:
 def _reduce_in_steps(editor: Editor, node: Node, known: Node, rows: Rows) -> Any:
     """A reduction over columns and some or all of the rows takes the columns first."""
     name, dims, named = op_name(node), reduced_dims(node), arguments(node)
-    columns = [dim for dim in dims if dim not in rows.dims]
+    columns = [
+        dim
+        for dim in dims
+        if dim not in rows.dims and not same(shape(tensor_inputs(node)[0])[dim], 1)
+    ]
     every_row = set(rows.dims) <= set(dims)
     if known is node or not (columns or every_row) or named.get("ord", 2) != 2:
         return None

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
@@ -15,7 +15,6 @@ from acsolve.pytorch.fx.nodes import (
     hint,
     is_layer,
     is_random,
-    is_tensor,
     is_tuple,
     op_name,
     same,
@@ -85,25 +84,24 @@ def grow(
     raise Blocked(seed, "leads to more ops than the search follows")
 
 
-def follow(editor: Editor, seed: Node, rows: Rows) -> tuple[Region, list[Blocked]]:
-    """The region of every op that has the seed's rows and depends on a weight, and what blocks it.
-
-    The other ops, such as those that make labels and masks, are `remade` for each chunk.
+def follow(
+    editor: Editor, seeds: Sequence[Node], rows: Rows, inputs: Collection[Node] = ()
+) -> tuple[Region, list[Blocked]]:
+    """The region of every op that has the seeds' rows and follows a layer or one of `inputs`, and
+    what blocks it. The other ops, such as those that make masks, are `remade` for each chunk.
     """
     for _ in range(_MOST_SWEEPS):
         nodes = editor.graph.nodes
-        inputs = (n for n in nodes if n.op == "placeholder" and is_tensor(n))
-        learned = (n for n in inputs if value(n).requires_grad or is_tangent(n))
-        given = frozenset(nodes) - descendants((*learned, *filter(has_weights, nodes)))
-        region = Region(seed, rows, narrow=sys.maxsize, remade=given)
-        if (stuck := _spread(editor, region)) is not None:
+        starts = (*inputs, *(node for node in nodes if has_weights(node) or is_tangent(node)))
+        region = Region(seeds[0], rows, sys.maxsize, remade=frozenset(nodes) - descendants(starts))
+        if (stuck := _spread(editor, region, seeds)) is not None:
             return region, stuck
-    raise Blocked(seed, "leads to more ops than the search follows")
+    raise Blocked(seeds[0], "leads to more ops than the search follows")
 
 
-def _spread(editor: Editor, region: Region) -> list[Blocked] | None:
+def _spread(editor: Editor, region: Region, seeds: Sequence[Node]) -> list[Blocked] | None:
     """None means that some ops were expanded on the way, so that the placements are out of date."""
-    pending, stuck, changed = deque([(region.seed, region.seed, region.rows)]), [], False
+    pending, stuck, changed = deque((seed, seed, region.rows) for seed in seeds), [], 0
     while pending:
         node, known, rows = pending.popleft()
         if node.op != "call_function" or node in region.remade or node in region.placed:
@@ -113,8 +111,10 @@ def _spread(editor: Editor, region: Region) -> list[Blocked] | None:
         try:
             placement = region.placed[node] = place(node, known, rows)
         except Blocked as blocked:
+            if changed > _MOST_EXPANSIONS + len(region.placed):  # they may go round in a circle
+                raise
             if expand(editor, node, known, rows, simplify):
-                changed = True
+                changed += 1
                 pending += [(user, known, rows) for user in known.users]
             elif known is not node:
                 stuck.append(blocked)
