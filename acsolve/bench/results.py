@@ -95,7 +95,8 @@ def _notes(scores: Sequence[Score]) -> list[str]:
         notes.append("These runs are from different hardware or versions: do not compare times.")
     cpu, wall = sum(s.cpu_seconds or 0 for s in scores), sum(s.wall_seconds or 0 for s in scores)
     if wall > _BUSY * cpu > 0:
-        notes.append(f"The solves took {wall / cpu:.1f} times their processor time by the clock.")
+        slower = f"solves took {wall / cpu:.1f} times their CPU time"
+        notes.append(f"The machine had other work: {slower}.")
     if better := improvements(scores):
         notes.append(f"The best known plan is beaten in {len(better)} of the cases: see better/.")
     return notes + [

@@ -22,8 +22,8 @@ def capture(name: str) -> tuple[Graph, set[frozenset[int]]]:
     torch.compiler.reset()
     torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU has only the other kernels
     model, inputs = models.build(name)
-    (traced,) = rehearse(model, *inputs, cost="h100", device="cuda").traced
-    found = traced.joint.extraction()
+    (traced,) = rehearse(model, *inputs, cost="h100", device="cuda").joints
+    found = traced.extraction()
     copied, copies = fx.Graph(), {}
     copied.output(copied.graph_copy(found.joint.graph, copies))
     joint, saved = compat.make_graph_module(found.joint, copied), set()
