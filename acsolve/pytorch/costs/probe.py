@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import accumulate, cycle, islice
 from statistics import median
@@ -104,8 +105,13 @@ def nanoseconds(kernels: list[Kernel], cap: int | None = None) -> dict[Kernel, i
     }
 
 
+# Set while the CPU stands for a card. Its own kernels' scratch would then mislead.
+standing_in = ContextVar("standing_in", default=False)
+
+
 def is_available(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
+    is_there = device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
+    return is_there and not standing_in.get()
 
 
 _grid = lru_cache(maxsize=4096)(scaling.grid)

@@ -21,7 +21,7 @@ from acsolve.pytorch.runtime.streaming import Stream
 # For each byte of a trained weight: itself, its gradient, two moments and an update's temporary.
 _TRAINED_BYTES = 5
 _OTHERS_SHARE = 1 / 3  # of the device, up to which the weights outside the blocks stay there
-_WINDOW = 3  # blocks' weights on the device at once: in use, fetched ahead, and gradients leaving
+WINDOW = 3  # blocks' weights on the device at once: in use, fetched ahead, and gradients leaving
 _UPDATE_NANOSECONDS = 7 / 20  # for each byte, of an optimizer's passes over it on the host
 _LINK_NANOSECONDS = 1 / 25  # for each byte, over PCIe 4
 
@@ -103,7 +103,7 @@ class Placement:
     def window(self) -> int:
         """The bytes on the device of the blocks' weights that are passing through."""
         sizes = (sum(x.nbytes for x in unit.weights) for unit in self.streamed if unit.is_block)
-        return _WINDOW * max(sizes, default=0)
+        return WINDOW * max(sizes, default=0)
 
     def on_host(self) -> set[int]:
         """The identities of the weights that are streamed."""

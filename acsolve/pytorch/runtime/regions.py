@@ -288,4 +288,5 @@ def _obstacle(block: nn.Module, is_distributed: bool) -> str:
         return "its weights are gathered as it runs"
     if region_compat.saving_hooks():
         return "the model's own code calls checkpoint on it"
-    return "a dispatch mode is active" if region_compat.current_mode() is not None else ""
+    is_plain = isinstance(region_compat.current_mode(), compat.FakeTensorMode | None)
+    return "" if is_plain else "a dispatch mode is active"
