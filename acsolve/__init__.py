@@ -16,9 +16,9 @@ from acsolve.core.solution import Solution, Status
 if TYPE_CHECKING:
     from acsolve.formats.load import load, load_all
     from acsolve.integrations.enabling import disable, enable
+    from acsolve.integrations.fitting import fit
     from acsolve.pytorch.check.verify import verify
     from acsolve.pytorch.costs.formulas import declare_scratch
-    from acsolve.pytorch.fit import fit
     from acsolve.pytorch.rehearsal import capture, capture_all
     from acsolve.pytorch.step import compile
     from acsolve.report.explain.live import explain
@@ -66,7 +66,7 @@ _HOMES = {
     "disable": "integrations.enabling",
     "enable": "integrations.enabling",
     "explain": "report.explain.live",
-    "fit": "pytorch.fit",
+    "fit": "integrations.fitting",
     "knapsack": "solvers.packing",
     "load": "formats.load",
     "load_all": "formats.load",

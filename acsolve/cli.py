@@ -87,23 +87,27 @@ def _parser() -> argparse.ArgumentParser:
         help="write the plan in PyTorch's format",
     )
 
-    about = "predict the largest batch or length that fits a card, with no card and no weights"
+    about = "predict whether a job fits a card, or the largest that does, with no card or weights"
     fit = commands.add_parser("fit", help=about, description=about)
     fit.set_defaults(run=_fit)
     add = fit.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, or a folder with a config.json")
-    add("--memory", required=True, help="all that training may hold, such as 24GiB")
-    given = fit.add_mutually_exclusive_group().add_argument
-    given("--length", type=int, help="find the largest batch at this length (default: 2048)")
-    given("--batch", type=int, help="find the largest length at this batch")
+    add("--memory", required=True, help="all that training may hold on a card, such as 24GiB")
+    add("--length", type=int, help="find the largest batch at this length (default: 2048)")
+    add("--batch", type=int, help="find the largest length at this batch, which is for each card; "
+        "with --length, show what that job takes")  # fmt: skip
+    add("--gpus", type=int, default=1, metavar="N", help="shard over this many cards, with FSDP2")
     add("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"),
         help="of the weights and activations (default: bfloat16)")  # fmt: skip
     add("--optimizer", default="adamw",
         help="adamw (the default), adamw-fused, adafactor, sgd, sgd-momentum or none")  # fmt: skip
     add("--gpu", default="h100", choices=PRESETS, help="the roofline that prices the extra time")
     add("--lora", type=int, metavar="RANK", help="train only adapters, on every linear layer")
-    add("--backend", default="inductor", choices=("inductor", "aot_eager"),
-        help="what would compile the step (default: inductor)")  # fmt: skip
+    add("--lora-targets", metavar="NAMES", help="adapt only these layers, as in q_proj,v_proj")
+    add("--quantize", choices=("nf4", "fp4"), help="with --lora, hold the frozen layers in 4 bits")
+    add("--backend", default="auto", choices=("auto", "eager", "aot_eager", "inductor"),
+        help="as for acsolve.enable (default: auto)")  # fmt: skip
+    add("--json", action="store_true", help="print one JSON object in place of the table")
 
     about = "compare the trials in a folder: tables, figures and report.html"
     report = commands.add_parser("report", help=about, description=about)

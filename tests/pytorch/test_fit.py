@@ -1,4 +1,6 @@
-"""What `fit` promises, `compile` accepts and runs."""
+"""What `fit` promises, `enable` and `compile` accept and run."""
+
+import json
 
 import pytest
 import torch
@@ -65,15 +67,103 @@ def test_what_cannot_fit_at_any_size_is_refused_with_its_parts():
         acsolve.fit(model, rows, budget=0.5)
 
 
-def test_the_command_answers_from_a_config_with_no_card(tmp_path, capsys):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-    transformers.LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
-    command = ["fit", str(tmp_path), "--memory", "300MB", "--length", "4096", "--lora", "4"]
-    assert main([*command, "--backend", "aot_eager"]) == 0
-    printed = capsys.readouterr().out
-    assert (
-        " x 4096 is the largest that fits memory=300.0 MB" in printed and "predictions" in printed
+def llama(layers=6):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2}
+    return transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=layers, **sizes)
+
+
+def answer(capsys, folder, flags):
+    assert main(["fit", str(folder), "--json", *flags.split()]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def held_in_training(model, tokens):
+    """All that three iterations hold, measured from outside."""
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad])
+
+    def train():
+        for _ in range(3):
+            model(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return sum(x.nbytes for x in model.parameters()) + measure.peak_bytes(train)
+
+
+def test_by_default_the_size_is_one_with_which_an_enabled_model_trains():
+    model, memory = transformers.LlamaForCausalLM(llama()), 16_000_000
+
+    def inputs(batch):
+        tokens = torch.zeros(batch, 32, dtype=torch.long)
+        return {"input_ids": tokens, "labels": tokens}
+
+    options = {"memory": memory, "optimizer": torch.optim.AdamW(model.parameters())}
+    found = acsolve.fit(model, inputs, backend="eager", start=30, **options)
+    assert found.rows[0].extra_cost < next(x for x in found.rows if x.size == found.size).extra_cost
+    acsolve.enable(model, backend="eager", **options)
+    assert acsolve.fit(model, inputs, backend="eager", start=30, **options).size == found.size
+    assert 0.85 * memory <= held_in_training(model, inputs(found.size)["labels"]) <= memory
+    with pytest.raises(acsolve.BudgetError):
+        model(**inputs(found.size * 13 // 10))
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj", "v_proj"]])
+def test_the_stock_columns_agree_with_the_libraries(targets, tmp_path, capsys):
+    llama().save_pretrained(tmp_path)
+    flags = "--memory 1GB --batch 4 --length 256 --gpu cpu --dtype float32"
+    found = answer(
+        capsys, tmp_path, flags + " --lora 4 --lora-targets q_proj,v_proj" * bool(targets)
     )
+    model, tokens = transformers.LlamaForCausalLM(llama()), torch.randint(1024, (4, 256))
+    model.config.use_cache = False
+    if targets:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets))
+    assert found["plain_bytes"] == pytest.approx(held_in_training(model, tokens), rel=0.05)
+    model.activation_checkpointing_enable()
+    assert found["checkpointing_bytes"] == pytest.approx(held_in_training(model, tokens), rel=0.05)
+    assert found["lowest_bytes"] < found["checkpointing_bytes"] and found["fits"]
+    assert found["extra_time"] < 0.1 < found["checkpointing_extra_time"]
+
+
+def test_cards_share_the_weights_and_four_bits_shrink_them(tmp_path, capsys):
+    llama().save_pretrained(tmp_path)
+    flags = "--memory 1MB --batch 1 --length 64 --lora 4"
+    one, eight, packed = (
+        answer(capsys, tmp_path, f"{flags} {more}") for more in ("", "--gpus 8", "--quantize nf4")
+    )
+    weights = [x["resident_bytes"]["weights"] for x in (one, eight, packed)]
+    frozen = 6 * (4 * 64 * 64 + 3 * 64 * 192)
+    assert weights[1] == weights[0] // 8 and not (one["fits"] or one["fits_with_host"])
+    assert weights[0] - weights[2] == pytest.approx(frozen * (2 - 1 / 2 - 4 / 64), rel=0.03)
+    assert one["lowest_with_host_bytes"] < one["lowest_bytes"] and one["host_bytes"] > 2 * frozen
+
+
+def test_the_command_answers_from_a_config_with_no_card(tmp_path, capsys):
+    llama(layers=1).save_pretrained(tmp_path)
+    command = ["fit", str(tmp_path), "--memory", "300MB", "--length", "4096", "--lora", "4"]
+    for backend in ("auto", "aot_eager"):
+        assert main([*command, "--backend", backend]) == 0
+        printed = capsys.readouterr().out
+        assert " x 4096 is the largest that fits memory=300.0 MB" in printed
+        assert "predictions" in printed and "acsolve and the host" in printed
+    assert main([*command, "--batch", "4096", "--backend", "eager"]) == 1
+    assert "even with the host" in capsys.readouterr().err
     assert main(["fit", str(tmp_path), "--memory", "200kB"]) == 1
     assert "optimizer state" in capsys.readouterr().err
     assert main(["fit", str(tmp_path / "nothing"), "--memory", "1GB"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--gpus 0", "--gpus must be at least 1"),
+        ("--quantize nf4", "needs --lora"),
+        ("--lora-targets q_proj", "needs --lora"),
+        ("--lora 4 --lora-targets q_proj,qkv", "named 'qkv': choose from q_proj, k_proj"),
+    ],
+)
+def test_flags_that_make_no_sense_are_refused(flags, cause, tmp_path, capsys):
+    llama(layers=1).save_pretrained(tmp_path)
+    assert main(["fit", str(tmp_path), "--memory", "1GB", *flags.split()]) == 2
+    assert cause in capsys.readouterr().err

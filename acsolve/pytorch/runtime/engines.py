@@ -1,6 +1,7 @@
 """What the engines of distributed training do around a model's blocks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -37,3 +38,21 @@ def buffer_bytes(block: nn.Module) -> int:
     if not compat.is_sharded(block):
         return 0
     return _GATHERED_COPIES * sum(weight.nbytes for weight in block.parameters())
+
+
+class Buffers(NamedTuple):
+    """The bytes that an engine takes beside its shards."""
+
+    throughout: int = 0
+    at_the_end: int = 0  # of backward, beyond those, when no activation is left
+
+
+def foreseen(model: nn.Module, blocks: Sequence[nn.Module], ranks: int) -> Buffers:
+    """For a model that is not sharded yet, if FSDP2 shards each block and the root."""
+    inside = {weight for block in blocks for weight in block.parameters()}
+    root = [x for x in model.parameters() if x not in inside]
+    groups = [list(block.parameters()) for block in blocks]
+    weights = max(sum(x.nbytes for x in group) for group in groups)
+    gradients = max(sum(x.nbytes for x in group if x.requires_grad) for group in groups)
+    own = sum(x.nbytes for x in root if x.requires_grad)
+    return Buffers(sum(x.nbytes for x in root) + 2 * weights + 2 * gradients, 2 * own)

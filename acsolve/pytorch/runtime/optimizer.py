@@ -10,11 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from acsolve.core.errors import InputError
-from acsolve.core.simulate import simulate
 from acsolve.pytorch import compat as torch_compat
-from acsolve.pytorch.capture.meter import Meter
-from acsolve.pytorch.costs.pricing import no_scratch
 from acsolve.pytorch.fx.values import tensors
+from acsolve.pytorch.regions.storages import Tally, storages_on
 from acsolve.pytorch.runtime import compat
 
 _STEPS = 2  # the first makes the state, and the second runs as all later ones do
@@ -56,7 +54,7 @@ def needs_of(optimizer: Optimizer, device: torch.device) -> Needs:
 
 
 def _run_on_fakes(optimizer: Optimizer, device: torch.device) -> Needs:
-    meter = _OptimizerMeter({})
+    meter = _OptimizerMeter(device)
     with (
         torch_compat.unset_fake_temporarily(),
         torch_compat.FakeTensorMode(allow_non_fake_inputs=True),
@@ -78,14 +76,16 @@ def _run_on_fakes(optimizer: Optimizer, device: torch.device) -> Needs:
                     f"{type(optimizer).__name__} does not run on fake tensors ({error!s:.200}), so "
                     "its memory is unknown: leave out optimizer=, and lower memory= by that much"
                 ) from error
-        end = meter.add("end", pinned="the caller runs here")
-        graph = meter.graph(end, set(meter.alive.values()), no_scratch)
-    state = tuple(buffer.size for buffer in graph.buffers if buffer.kept)
-    return Needs(state, simulate(graph, range(len(graph.ops))).peak_bytes - sum(state))
+    state = tuple(meter.made.sizes.values())
+    return Needs(state, meter.peak - sum(state))
 
 
-class _OptimizerMeter(Meter):
+class _OptimizerMeter(torch_compat.TorchDispatchMode):
     """Sizes do not depend on values, so any number will do, and no op need change a tensor."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.made, self.peak = Tally(device), 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -94,7 +94,12 @@ class _OptimizerMeter(Meter):
             return 1.0 if args[0].is_floating_point() else 1
         if torch_compat.mutates(func) and str(func).startswith(("aten._foreach", "aten._fused")):
             return None
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        result, device = func(*args, **(kwargs or {})), self.made.device
+        if made := storages_on(device, tensors(result)):
+            for key in made.keys() - storages_on(device, tensors((args, kwargs))).keys():
+                self.made.add(made[key])
+        self.peak = max(self.peak, self.made.bytes)
+        return result
 
 
 def _like(tensor: Tensor, meta_as: torch.device) -> Tensor:

@@ -126,6 +126,12 @@ class Holdings:
         )
         return Counted(resident, sum(gradient_bytes(x) for x in kept if x.grad is None), missing)
 
+    def size_of(self, arguments: object) -> int:
+        """The bytes that a call's arguments take on the device."""
+        device = self.device(arguments)
+        given = (x for x in parts(tensors_among(arguments)) if x.is_meta or x.device == device)
+        return sum(allocated(storage.nbytes(), device) for storage in storages(given).values())
+
     def _optimizers(self) -> list[Optimizer]:
         own = set(map(id, self.weights))
         ours = (x for x in list(self._seen) if not own.isdisjoint(map(id, weights_of(x))))
