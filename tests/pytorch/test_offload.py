@@ -85,8 +85,9 @@ def test_the_capacity_is_never_passed(offloading):
     step, _, x = offloading(offload="9MB")
     held = step(x)
     assert 0 < far_of(step).pages_made * far_of(step).page <= 9_000_000
-    with pytest.raises(acsolve.BudgetError, match=r"offload=9\.0 MB is used up"):
+    with pytest.raises(acsolve.BudgetError, match=r"offload=9\.0 MB is used up|other tensors"):
         step(x)
+    assert far_of(step).pages_made * far_of(step).page <= 9_000_000
     held.backward()
     gc.collect()
     assert far_of(step).pages_in_use == 0

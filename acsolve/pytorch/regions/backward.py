@@ -155,9 +155,13 @@ class _Run:
                 pass
         holds = bool(compat.saved_by(node)) or function is not None
         self.is_exact &= not holds
-        temporary = torch.empty(self.temporary * holds, dtype=torch.uint8, device=self.meter.device)
         made = [None if edge[0] is None else self._blank(edge) for edge in node.next_functions]
-        del temporary
+        # A fused kernel often adds up a 16-bit weight's gradient in float32.
+        weights = (
+            x for x, (n, _) in zip(made, node.next_functions, strict=True) if hasattr(n, "variable")
+        )
+        totals = sum(2 * x.nbytes for x in weights if x is not None and x.itemsize == 2)
+        torch.empty((self.temporary + totals) * holds, dtype=torch.uint8, device=self.meter.device)
         return iter(made)
 
     def _send(self, edge: Edge, gradient: Tensor | None) -> None:

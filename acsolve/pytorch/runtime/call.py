@@ -82,7 +82,8 @@ class StepCall:
 
     def outcome(self, results: Sequence[Tensor]) -> Outcome:
         """Once it has returned `results`, or has been stopped and has none."""
-        traced, reserves = self.trace.finished(results), self.means is not Means.EAGER
+        traced = self.trace.finished(results)
+        reserves = self.options.limit.whole and self.means is not Means.EAGER
         for visit in traced.visits if self.account.uses_host else ():
             if isinstance(visit, Visit) and (call := visit.call()) is not None:
                 visit.movable = call.assumed_away = call.inputs_away + call.movable_inputs

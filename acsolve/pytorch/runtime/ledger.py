@@ -8,6 +8,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import count, takewhile
 from typing import Any, NamedTuple
@@ -15,7 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from acsolve.core.budget import Limit, format_bytes
+from acsolve.core.errors import BudgetError
 from acsolve.core.step import Overhead, Resident
+from acsolve.pytorch.compat import running_backward
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.state import SMALL_BYTES
@@ -24,6 +28,10 @@ from acsolve.pytorch.regions.trace import STREAMED
 from acsolve.pytorch.runtime import allocator
 from acsolve.pytorch.runtime.host import Host
 from acsolve.pytorch.runtime.room import CAUTION, Room
+
+
+# The gaps of an iteration go by the number of other calls that wait, but for these.
+_BETWEEN_BACKWARDS, _BEFORE_REGIONS = -1, -2
 
 
 class Overflow(BaseException):
@@ -39,6 +47,24 @@ class Need(NamedTuple):
 
     call: Callable[[], RegionCall | None] | None  # None for the code after the last region
     floor: int
+
+
+@dataclass
+class Slack:
+    """What the latest call that trained left of a limit. Compiled code holds it, and no model."""
+
+    limit: Limit
+    bytes: int | None = None
+    _claimed: tuple[int, int] = (-1, 0)  # the latest backward that passed its plan, and by how much
+
+    def claim(self, size: int, cause: str) -> None:
+        """A backward needs `size` bytes more than its plan has room for."""
+        backward, total = running_backward(), self._claimed[1]
+        self._claimed = backward, size + total * (backward == self._claimed[0])
+        if self.bytes is not None and self._claimed[1] > self.bytes:
+            needed = (self.limit.size or 0) - self.bytes + self._claimed[1]
+            over = f"{format_bytes(needed)}, over {self.limit}"
+            raise BudgetError(f"this backward may take {over}: {cause}", needed)
 
 
 class Ledger:
@@ -124,6 +150,7 @@ class Account:
         self.overhead = Overhead()
         self.is_strict = False  # whether a call is stopped before it passes the limit
         self.uses_host = False
+        self.is_estimated = False  # whether its eager code has a backward that can only be watched
         self.has_exchanged = False  # whether a collective has run
         self.has_overwritten = False  # a tensor that was there before it, of more than a few bytes
         self.gradients = 0  # the bytes of its weights', which autograd sums over pending calls
@@ -199,7 +226,7 @@ class Account:
             and (sent := [x for x in self._calls if x.is_away])
         ):
             self.room.in_transit = max(sum(x.away) for x in sent)
-        if self._outside(call.device) is None:
+        if self.room.outside(call.device, len(self.others()), self.volume) is None:
             self._hold_little(call.device)
 
     def make_room(self, need: int, device: torch.device | None = None, place: str = "") -> None:
@@ -250,7 +277,7 @@ class Account:
             self.room.accounts.add(self)
         self.room.most_pending = max(self.room.most_pending, len(self.room.accounts))
         if self in self.room.accounts:
-            self._leave()
+            self._leave(len(self.others()))
 
     # Backward
 
@@ -286,6 +313,7 @@ class Account:
         if not self._in_backward:
             self._begin_backward()
         if self.room.reads_allocator(call.device):
+            ledger_of(call.device).enter()
             self.make_room(call.backward_bytes - call.held + call.inputs_away, call.device)
         if self.uses_host:
             call.fetch()
@@ -313,6 +341,8 @@ class Account:
             self.room.refresh(device)
         if self.room.reads_allocator(self.device):
             self.prepare_backward()
+            if self.is_estimated:
+                self._leave(_BEFORE_REGIONS)
         elif begun := [account for account in self.others() if account._in_backward]:
             self.prepare_backward(max(account.gradients for account in begun))
 
@@ -323,16 +353,9 @@ class Account:
         if not retained:
             self.room.accounts.discard(self)
         if waiting := [x for x in self.others() if not x._in_backward]:
-            waiting[0]._leave(after_backward=True)
+            waiting[0]._leave(_BETWEEN_BACKWARDS)
 
     # The code outside the model, which cannot be tried again
-
-    def _outside(self, device: torch.device, after_backward: bool = False) -> int | None:
-        return self.room.outside(device, self._place(after_backward), self.volume)
-
-    def _place(self, after_backward: bool) -> int:
-        """Tells the gaps of one iteration apart."""
-        return -1 if after_backward else len(self.others())
 
     def _hold_little(self, device: torch.device) -> None:
         calls = self.lowerable(device)
@@ -340,10 +363,10 @@ class Account:
         if (excess := held - CAUTION.at_first * (held + self.free(device))) > 0:
             ledger_of(device).release(excess, calls)
 
-    def _leave(self, after_backward: bool = False) -> None:
+    def _leave(self, gap: int) -> None:
         for device in filter(self.room.reads_allocator, self.devices):
-            if (need := self._outside(device, after_backward)) is None:
+            if (need := self.room.outside(device, gap, self.volume)) is None:
                 self._hold_little(device)
             else:
-                self.make_room(need - self.reserved, device)
-            ledger_of(device).leave(self, self._place(after_backward))
+                self.make_room(need - self.reserved * (not self._in_backward), device)
+            ledger_of(device).leave(self, gap)

@@ -109,6 +109,13 @@ class Outcome:
         return self.traced.is_exact and all(x.is_exact for x in self.visits if isinstance(x, Visit))
 
     @property
+    def is_estimated(self) -> bool:
+        """Whether the code after the last region has a custom backward."""
+        last = self.visits[-1] if self.visits else None
+        backward = last.measurement.backward if isinstance(last, EagerCode) else None
+        return backward is not None and not backward.is_exact
+
+    @property
     def has_lowered(self) -> bool:
         return any(visit.reached or visit.away for visit in self.visits if isinstance(visit, Visit))
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from acsolve.core.budget import format_bytes
 from acsolve.core.errors import BudgetError, PlanWarning
 from acsolve.core.step import StepGraph
 from acsolve.planning import assignment, one_graph
@@ -25,7 +24,7 @@ from acsolve.pytorch.regions.signature import Signature
 from acsolve.pytorch.regions.trace import EagerCode, Traced
 from acsolve.pytorch.runtime import notes
 from acsolve.pytorch.runtime.assigning import Assignment, assigned, may_keep, with_headroom
-from acsolve.pytorch.runtime.ledger import Account, Overflow
+from acsolve.pytorch.runtime.ledger import Account, Overflow, Slack
 from acsolve.pytorch.runtime.outcome import EagerVisit, Outcome, TracedVisit
 from acsolve.pytorch.runtime.regions import Means, Regions
 
@@ -62,8 +61,7 @@ class Planner:
         self._latest: Callable[[], StepReport] | None = None
         self._enclosing: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wish: int | None = None  # training's peak, which evaluation keeps below if it can
-        self._slack: int | None = None  # of the latest call that trained
-        self._claimed = (-1, 0)  # the latest backward that went beyond its plan, and by how much
+        self._slack = Slack(regions.options.limit)
         self._grown = 0
 
     @property
@@ -92,9 +90,7 @@ class Planner:
         regions, options = self.regions, self.regions.options
         is_alone = origin.whole or not options.shared
         guarded = origin.whole or regions.model is None
-        builder = Builder(
-            options, self.settings, regions.goal, partial(_claim, weakref.ref(self)), guarded
-        )
+        builder = Builder(options, self.settings, regions.goal, self._slack.claim, guarded)
         region, freed = TracedRegion(module, inputs, origin, builder), regions.freed(origin, inputs)
         visit = TracedVisit(origin.name, region=region, freed={i: inputs[i].nbytes for i in freed})
         outcome = Outcome.of(
@@ -208,6 +204,7 @@ class Planner:
                 floor = self.judged(outcome.with_plans(outcome.floors(with_traced=True)))
             account.needs, account.gradients = outcome.needs(floor), outcome.gradient_bytes
             account.lowers_traced = lowered or over_as_run
+            account.is_estimated = outcome.is_estimated
             account.prepare_backward()
             if floor.excess() > self._tolerance(outcome, account) and not outcome.limit.lowest:
                 refusal = self._refusal(floor, outcome, means)
@@ -217,7 +214,7 @@ class Planner:
                 raise refusal
         elif floor.excess() and outcome.limit.size:
             raise replace(self._refusal(floor, outcome, means), may_fit_now=True)
-        self._slack = (
+        self._slack.bytes = (
             (outcome.cap or 0) - floor.used() if outcome.limit.size and call.is_limited else None
         )
         self._wish = None if outcome.cap is None else outcome.overhead.within(outcome.cap)
@@ -334,20 +331,6 @@ class Planner:
         self._latest = lambda: report
         return report.error()
 
-    def claim(self, size: int, cause: str) -> None:
-        """A backward needs `size` bytes more than its plan has room for."""
-        backward, total = self._claimed
-        self._claimed = (
-            compat.running_backward(),
-            size + total * (backward == compat.running_backward()),
-        )
-        if self._slack is not None and self._claimed[1] > self._slack:
-            limit = self.regions.options.limit
-            needed = (limit.size or 0) - self._slack + self._claimed[1]
-            raise BudgetError(
-                f"this backward may take {format_bytes(needed)}, over {limit}: {cause}", needed
-            )
-
     def _refusal(self, planned: StepPlan, outcome: Outcome, means: Means) -> Refusal:
         hopeless = outcome.resident.after > (outcome.cap or 2**62)
         return Refusal(self._noted(assess(planned), outcome), means, is_hopeless=hopeless)
@@ -380,11 +363,6 @@ def _report(
         sum(x.nbytes for unit in placement.streamed for x in unit.weights) if placement else 0
     )
     return replace(report, lowest_bytes=lowest, streamed_bytes=streamed, **outcome.comparisons())  # type: ignore[no-any-return]
-
-
-def _claim(planner: Callable[[], Planner | None], size: int, cause: str) -> None:
-    if (alive := planner()) is not None:
-        alive.claim(size, cause)
 
 
 def _warn(message: str) -> None:
