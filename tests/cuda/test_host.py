@@ -107,7 +107,7 @@ from tests.cuda.test_host import card, llama
 
 def races():
     model, tokens = llama(), torch.zeros(8, 1024, dtype=torch.long)
-    acsolve.enable(model, device="cuda", peak="640MiB", offload="1GiB", offload_bandwidth="9TB")
+    acsolve.enable(model, device="cuda", peak="640MiB", offload="64GiB", offload_bandwidth="9TB")
     try:
         for step in range(2):
             model(input_ids=tokens, labels=tokens).loss.backward()

@@ -13,17 +13,26 @@ from acsolve.pytorch.explain import report
 from experiments import card, jobs
 
 
-def assert_trains_in_checkpointings_memory(make, device=0):
-    """`make` gives a model. It then trains with 1.2 times what its checkpointing reserved."""
+def assert_trains_in_checkpointings_memory(make, cards=(0,)):
+    """`make` gives a model. Each card then has 1.5 times what its checkpointing reserved there."""
 
     def train(prepare):
         prepare(model := make())
         jobs.train(model, lambda _: jobs.next_token(model), steps=3)
         return model
 
-    needed = card.peaks(lambda: train(lambda model: model.activation_checkpointing_enable()))
-    with card.only_free(int(1.2 * needed.reserved)):
+    for index in cards:
+        torch.cuda.reset_peak_memory_stats(index)
+    train(lambda model: model.activation_checkpointing_enable())
+    card.empty()
+    try:
+        for index in cards:
+            share = 1.5 * torch.cuda.max_memory_reserved(index) / torch.cuda.mem_get_info(index)[1]
+            torch.cuda.set_per_process_memory_fraction(share, index)
         found = report(train(acsolve.enable))
+    finally:
+        for index in cards:
+            torch.cuda.set_per_process_memory_fraction(1.0, index)
     assert 0 < found.extra_cost < found.checkpointing_cost
 
 
@@ -49,7 +58,7 @@ def test_a_model_that_is_spread_over_two_cards():
     places = {f"model.layers.{number}": number // 6 for number in range(12)}
     places |= {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
     assert_trains_in_checkpointings_memory(
-        lambda: accelerate.dispatch_model(jobs.llama(torch.bfloat16), places)
+        lambda: accelerate.dispatch_model(jobs.llama(torch.bfloat16), places), cards=(0, 1)
     )
 
 

@@ -72,7 +72,7 @@ def test_the_cap_holds_as_the_batch_changes(breaks):
         assert peak_of(step, model, x[:rows]) <= cap
     assert "dynamic shapes: the figures hold for" in acsolve.explain(step)
     with pytest.raises(acsolve.BudgetError):
-        step(torch.randn(20_000, 16))
+        planned(model, peak=cap, chunk=False)(torch.randn(20_000, 16))
 
 
 def test_changing_sizes_give_eager_results():

@@ -159,8 +159,12 @@ class Trace:
                 self._streamed[index] = len(self._entries)
         self._taken += backward.edges_of(arguments)
         self._entries.append(_Entry(visit, indices, self._tensors(results)))
+        saved = {
+            key for node, _ in backward.edges_of(results) for key in backward.saved_storages(node)
+        }
         for result, index in zip(results, self._entries[-1].results, strict=True):
             self._given.update(dict.fromkeys(backward.edges_of([result]), index))
+            self._in_plans.update([index] * (not saved.isdisjoint(storages([result]))))
 
     def finished(self, results: Sequence[Tensor]) -> Traced:
         """The whole step, which has returned `results`, or has been stopped and has none."""

@@ -32,6 +32,7 @@ from acsolve.pytorch.runtime.room import CAUTION, Room
 
 # The gaps of an iteration go by the number of other calls that wait, but for these.
 _BETWEEN_BACKWARDS, _BEFORE_REGIONS = -1, -2
+_DOUBTFUL = 0.1  # the share of a card that holes may take
 
 
 class Overflow(BaseException):
@@ -341,6 +342,9 @@ class Account:
             self.room.refresh(device)
         if self.room.reads_allocator(self.device):
             self.prepare_backward()
+            last = max((x.floor for x in self.needs if x.call is None), default=0)
+            held = sum(x.held + x.assumed_away - x.inputs_away for x in self._calls)
+            self._prove_room(last + held - self.tally.bytes, self.device)
             if self.is_estimated:
                 self._leave(_BEFORE_REGIONS)
         elif begun := [account for account in self.others() if account._in_backward]:
@@ -363,10 +367,22 @@ class Account:
         if (excess := held - CAUTION.at_first * (held + self.free(device))) > 0:
             ledger_of(device).release(excess, calls)
 
+    def _prove_room(self, need: int, device: torch.device) -> None:
+        """Holes between tensors count as free, and only the allocator knows if they are of use."""
+        doubtful = _DOUBTFUL * self.room.ceiling(device)
+        while self.margin(device) < need > self.free(device) - doubtful:
+            try:
+                torch.empty(need, dtype=torch.uint8, device=device)
+                return
+            except torch.OutOfMemoryError:
+                if not ledger_of(device).release(need / 2, self.lowerable(device)):
+                    return
+
     def _leave(self, gap: int) -> None:
         for device in filter(self.room.reads_allocator, self.devices):
             if (need := self.room.outside(device, gap, self.volume)) is None:
                 self._hold_little(device)
             else:
                 self.make_room(need - self.reserved * (not self._in_backward), device)
+                self._prove_room(need, device)
             ledger_of(device).leave(self, gap)
