@@ -166,7 +166,8 @@ SWIN = {"image_size": 64, "embed_dim": 32, "depths": [2, 2], "num_heads": [2, 4]
 # By kind, each model's name in transformers and its config.
 LANGUAGE: dict[str, dict[str, dict[str, Any]]] = {
     "decoder": {
-        **dict.fromkeys(("llama", "qwen3", "mistral", "phi3", "olmo2", "cohere", "granite"), DECODER),
+        **dict.fromkeys(("llama", "qwen3", "mistral", "phi3"), DECODER),
+        **dict.fromkeys(("olmo2", "cohere", "granite"), DECODER),
         **dict.fromkeys(("gpt2", "gpt_neox", "bloom", "phi"), TEXT),
         "gemma2": DECODER | {"sliding_window": 32},
         "opt": TEXT | {"ffn_dim": 192, "word_embed_proj_dim": 64},
@@ -179,7 +180,7 @@ LANGUAGE: dict[str, dict[str, dict[str, Any]]] = {
         | {"num_key_value_heads": 4, "v_head_dim": 16},
     },
     "state space": {
-        "mamba": {"vocab_size": WORDS, "hidden_size": 32, "num_hidden_layers": LAYERS, "length": 32},
+        "mamba": TEXT | {"hidden_size": 32, "intermediate_size": 64, "length": 32},
     },
     "hybrid": {
         "bamba": DECODER | MAMBA2 | {"attn_layer_indices": [1, 3]},

@@ -1,13 +1,16 @@
-"""How long a model's first two steps take on Inductor, block by block, and what its plan costs.
+"""How long a model's first steps take: by default, and on Inductor.
 
 python -m experiments.first_step
 """
 
+import json
 import os
 import resource
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
+from typing import Any
 
 import torch
 import transformers as hf
@@ -18,11 +21,17 @@ from acsolve.pytorch.explain import report
 from experiments import tables
 
 DEEP, SHALLOW = 32, 8
+LENGTHS = (128, 96, 160, 112, 192, 144)
 PEAK = 0.4  # of the step with no recomputation
 METHOD = f"""\
-The model is a Llama of width 128, on 4 x 256 tokens and one thread. acsolve has
-`enable(model, peak={PEAK})`. Each time is the processor time of a new process's first two steps,
-with that of the C++ compiler. A cold run has empty caches, and a restart has those of the cold run.
+Each time is a new process's processor time on one thread, with that of the C++ compiler and of
+whatever the steps import. A cold run has empty caches, and a restart has those of the cold run.
+
+By default: a Llama of 24 layers and width 96 takes six steps, on batches of 4 and the lengths
+{", ".join(map(str, LENGTHS))}. The `peak` is 0.4 of what the longest takes with no recomputation.
+
+On Inductor: a Llama of width 128 takes two steps on 4 x 256 tokens, under
+`enable(model, peak={PEAK}, backend="inductor")`.
 
 The plans are compared on `aot_eager`, with `chunk=False` and a cap of {PEAK} of eager's measured
 peak. The extra cost is a prediction by the roofline model. Peaks and FLOPs are read from the
@@ -45,7 +54,7 @@ def processor_seconds() -> float:
 def two_steps(way: str, layers: int) -> float:
     step, start = step_of(layers), processor_seconds()
     if way == "acsolve":
-        acsolve.enable(step.model, peak=PEAK)
+        acsolve.enable(step.model, peak=PEAK, backend="inductor")
     else:
         for layer in step.model.model.layers:
             layer.compile()
@@ -54,14 +63,46 @@ def two_steps(way: str, layers: int) -> float:
     return processor_seconds() - start
 
 
-def in_new_process(way: str, layers: int, caches: str) -> float:
+def six_steps(cap: int) -> list[float]:
+    """Each step's seconds, with checkpointing if `cap` is 0. If it is -1, the longest's peak."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 4}
+    config = hf.LlamaConfig(vocab_size=1024, num_hidden_layers=24, use_cache=False, **sizes)
+    model = hf.LlamaForCausalLM(config).train()
+
+    def step(length: int) -> float:
+        model.zero_grad()
+        tokens = torch.randint(1024, (4, length))
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        return processor_seconds()
+
+    if cap < 0:
+        return [measure.peak_bytes(lambda: step(max(LENGTHS)))]
+    start = processor_seconds()
+    acsolve.enable(model, peak=cap) if cap else model.activation_checkpointing_enable()
+    return [b - a for a, b in pairwise([start, *map(step, LENGTHS)])]
+
+
+def by_default() -> str:
+    with tempfile.TemporaryDirectory() as caches:
+        cap = int(PEAK * six_steps(-1)[0])
+        theirs, ours = (in_new_process("default", size, caches) for size in (0, cap))
+    runs = {"checkpointing": theirs, "`enable(model, peak=...)`, cold": ours}
+    rows = (
+        [name, *(f"{x:.2f}" for x in (*times, sum(times), sum(times) / sum(theirs)))]
+        for name, times in runs.items()
+    )
+    return tables.table(("Seconds, at length", *map(str, LENGTHS), "All six", "Ratio"), rows)
+
+
+def in_new_process(way: str, layers: int, caches: str) -> Any:
     folders = dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "ACSOLVE_CACHE_DIR"), caches)
     threads = dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), "1")
     command = [sys.executable, "-m", __spec__.name, way, str(layers)]
     done = subprocess.run(
         command, env=os.environ | folders | threads, stdout=subprocess.PIPE, check=True
     )
-    print(way, layers, seconds := float(done.stdout), flush=True)
+    print(way, layers, seconds := json.loads(done.stdout), flush=True)
     return seconds
 
 
@@ -111,9 +152,10 @@ def main() -> None:
     ]
     tables.write(
         "first_step",
-        "The first steps, block by block",
+        "The first steps",
         "python -m experiments.first_step",
-        tables.table(("Run", "Seconds", "Ratio", "Target, at most"), times),
+        by_default(),
+        tables.table(("On Inductor", "Seconds", "Ratio", "Target, at most"), times),
         tables.table((f"{DEEP} layers", "Extra cost", "Extra FLOPs", "Peak / cap"), plans()),
         METHOD,
     )
@@ -121,6 +163,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(two_steps(sys.argv[1], int(sys.argv[2])))
+        way, number = sys.argv[1], int(sys.argv[2])
+        print(six_steps(number) if way == "default" else two_steps(way, number))
     else:
         main()

@@ -64,7 +64,13 @@ CONTESTS = {
     "plain": Contest({"name": "pytorch"}),
     "budget": Contest({"name": "pytorch"}, budget=0.5),
     "selective": Contest({"name": "selective"}),
-    "enable": Contest({"name": "every_kth"}, "`enable`", enabled=True),
+    "enable": Contest({"name": "per_layer_eager"}, "`enable`", enabled=True),
+    "blocks": Contest(
+        {"name": "every_kth"}, "`enable` on Inductor", {"backend": "inductor"}, enabled=True
+    ),
+    "streamed": Contest(
+        {"name": "per_layer_eager"}, "`enable`, `device`", {"device": "cuda"}, enabled=True
+    ),
     "offload": Contest(
         {"name": "tiled_eager"},
         "`offload`",
@@ -84,13 +90,13 @@ HEADER = (
     *("Split", "Offloaded (MiB)", "Step time (ms)", "Loss", "Gradient error"),
 )
 METHOD = f"""\
-The model has {{layers}} layers and {{parameters:.2f}} billion bfloat16 parameters. Each contest \
-names its batch and length, and has [a rival](../docs/rivals.md) and acsolve, whose cap is what \
-that rival reserved. All but `tiled_eager` are compiled by Inductor. Sizes are above the weights \
-and inputs, and from an empty cache. In `memory`, a step includes one of fused AdamW, whose state \
-counts, and acsolve is given the cap with the weights and inputs added. Steps compile side by \
-side, and then take turns for {ROUNDS} rounds. A time is the median, ± half the interquartile \
-range."""
+The model has {{layers}} layers and {{parameters:.2f}} billion bfloat16 parameters. Each contest
+names its batch and length, and has [a rival](../docs/rivals.md) and acsolve, whose cap is what
+that rival reserved. The `_eager` rivals and the default `enable` are not compiled. Sizes are
+above the weights and inputs, and from an empty cache. In `memory`, a step includes one of fused
+AdamW, whose state counts, and acsolve is given the cap with the weights and inputs added. Steps
+compile side by side, and then take turns for {ROUNDS} rounds. A time is the median, ± half the
+interquartile range."""
 
 
 class Seen(NamedTuple):
@@ -99,6 +105,7 @@ class Seen(NamedTuple):
     plan: Predicted
     loss: float
     gradients: list[np.ndarray]  # a sample of each
+    is_streamed: bool  # whether any weight is on the host
 
     def gradient_error(self, other: "Seen") -> float:
         found, wanted = ([*map(torch.from_numpy, seen.gradients)] for seen in (self, other))
@@ -164,11 +171,13 @@ def observe() -> Seen:
     peaks = card.Peaks(*(now - then for now, then in zip(most, _step.before, strict=True)))
     gradients = [weight.grad.flatten()[::SAMPLED].float().cpu().numpy() for weight in weights]
     _step.leave_card()
-    plan = Predicted()
+    plan, is_streamed = Predicted(), any(weight.is_cpu for weight in weights)
     if _step.cap is not None:
         found = report(_step.forward)
         plan = Predicted(extra_cost=found.extra_cost, **training.levers(found))
-    return Seen(sum(weight.numel() for weight in weights), peaks, plan, loss, gradients)
+    return Seen(
+        sum(weight.numel() for weight in weights), peaks, plan, loss, gradients, is_streamed
+    )
 
 
 def take_turn() -> float:
@@ -301,6 +310,8 @@ def faults(sides: Sequence[Side]) -> list[str]:
         checks = {
             "went over its cap": side.seen.peaks.reserved <= side.cap,
             "did not use the lever that this is to try": CONTESTS[side.name].must(side.seen.plan),
+            "streamed no weight": side.seen.is_streamed
+            == ("device" in CONTESTS[side.name].options),
             "and the rival differ in their loss or gradients": agrees,
         }
         found += [f"`{side.name}`: acsolve {fault}" for fault, held in checks.items() if not held]

@@ -18,7 +18,7 @@ from acsolve.pytorch.explain import report
 from acsolve.report.cells import percent
 from experiments import card, tables
 
-STEPS, MULTIPLES, WHOLE_CARD = 4, (1.05, 1.5), 79 * 2**30
+STEPS, MULTIPLES, WHOLE_CARD = 4, (1.05, 1.5), 40 * 2**30
 Prepare = Callable[[torch.nn.Module], object]  # turns on checkpointing, or acsolve
 JOBS: dict[str, Callable[[Prepare], None]] = {}
 HEADER = (

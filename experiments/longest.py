@@ -1,78 +1,141 @@
-"""How long a sequence Llama-3 8B can train on, on one card of 80 GiB.
+"""The longest sequences and the largest models that train on one card.
 
 make longest, on the null GPU. Its sizes are those of PyTorch's own allocator.
 """
 
 import multiprocessing
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers as hf
 
 import acsolve
-from acsolve.core.budget import format_bytes
 from acsolve.pytorch.explain import report
 from acsolve.report.cells import percent
-from acsolve.trials import models, recipes, rivals
 from experiments import card, tables
+from experiments.trainers import GIB, llama3
 
-TILED = {"name": "tiled_eager", "mlp_tiles": 64, "loss_tiles": 256}
-HOST = {"offload": "256GiB", "offload_bandwidth": "25GB"}
-# A rival of the runner's, or acsolve's options, with the lengths that it is tried at.
-STEPS: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
-    "`per_layer_eager`": ({"name": "per_layer_eager"}, (24_576, 28_672)),
-    "`tiled_eager`": (TILED, (114_688, 131_072)),
-    "acsolve": ({}, (131_072, 327_680)),
-    "acsolve with `offload`": (HOST, (524_288, 1_048_576)),
+FLOPS, LINK = 600e12, 25e9  # a second: what an H100 sustains in bfloat16, and PCIe 4
+CHECKPOINTING, OFFLOADING = "checkpointing", "checkpointing with `offload=True`"
+FSDP2 = "checkpointing, and FSDP2's CPU offload"
+OURS: dict[str, dict[str, Any]] = {
+    "`enable(model)`": {},
+    '`enable(model, offload="400GiB")`': {"offload": "400GiB"},
+    '`enable(model, device="cuda")`': {"device": "cuda"},
 }
-HEADER = ("Step", "Tokens", "Reserved (GiB)", "Extra time, predicted")
+DEFAULT, OFFLOAD, STREAMED = OURS
+
+
+class Job(NamedTuple):
+    way: str
+    tokens: int
+    gibibytes: int = 80  # of the card
+    size: str = "8B"  # the 70B has LoRA
+
+
+JOBS = [
+    *(Job(CHECKPOINTING, n) for n in (24_576, 28_672)),
+    *(Job(OFFLOADING, n) for n in (28_672, 32_768)),
+    *(Job(DEFAULT, n) for n in (28_672, 131_072, 327_680)),
+    Job(OFFLOAD, 1_048_576),
+    *(Job(FSDP2, n, 12) for n in (2048, 4096)),
+    *(Job(STREAMED, n, 12) for n in (4096, 16_384)),
+    *(Job(FSDP2, n, 24, "70B") for n in (4096, 8192)),
+    *(Job(STREAMED, n, 24, "70B") for n in (4096, 8192)),
+]
+HEADER = (
+    *("Model", "Card (GiB)", "With", "Tokens", "Reserved (GiB)", "Host (GiB)"),
+    *("Extra work, predicted", "Step (s), predicted"),
+)
 METHOD = f"""\
-The model takes one sequence. Its bfloat16 weights and their gradients are on the card, 30 GiB in \
-all, and no optimizer state is. Its attention has no mask. Each row runs two steps in a new \
-process, and *reserved* is the most that the allocator took in them. Only the lengths in the \
-table were tried.
+Each row runs forward and backward twice in a new process, on one sequence, in bfloat16, with
+attention that has no mask. *Reserved* is the most that the allocator took. Only the lengths in
+the table were tried. On 80 GiB the weights and their gradients are on the card, 30 GiB in all.
+The 70B trains LoRA of rank 8 on every linear layer. No optimizer steps: this host could not hold
+its state, nor touch all of those weights, so their memory is allocated and never written.
 
-[The rivals](../docs/rivals.md) run uncompiled, `tiled_eager` with {TILED["mlp_tiles"]} tiles for \
-each feed-forward block and {TILED["loss_tiles"]} for the loss. acsolve has `memory="auto"` and \
-`aot_eager`. With `offload`, the host has 256 GiB, over a link of 25 GB/s. The extra time is by \
-the card's roofline."""
+*Host* is the weights, gradients and saved tensors that wait there. Our extra work is by the
+card's roofline, and a rival's is one more forward of its layers. The step's time is arithmetic:
+its FLOPs at {FLOPS / 1e12:.0f} TFLOP/s, and its copies at {LINK / 1e9:.0f} GB/s each way. Copies
+run beside compute, but for those of `offload=True`, which are on the compute stream."""
 
 
-def cells(how: dict[str, Any], length: int) -> list[str]:
+def prepared(job: Job) -> Any:
+    on_host = job.way in (FSDP2, STREAMED)
+    model = llama3(job.size, "meta" if on_host else "cuda")
+    if job.size == "70B":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    if job.way == FSDP2:
+        _shard(model)
+    if on_host:
+        model.to_empty(device="cpu")
+    for weight in model.parameters() if not on_host else ():
+        weight.grad = torch.empty_like(weight)
+    if job.way in OURS:
+        return acsolve.enable(model, **OURS[job.way])
+    for buffer in model.buffers():
+        buffer.data = buffer.data.cuda()
+    model.activation_checkpointing_enable(offload=job.way == OFFLOADING)
+    return model
+
+
+def _shard(model: Any) -> None:
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    layers = [m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"]
+    for module in (*layers, model.get_input_embeddings(), model.get_output_embeddings(), model):
+        fully_shard(module, offload_policy=CPUOffloadPolicy(pin_memory=False))
+
+
+def cells(job: Job) -> list[str]:
     card.prepare()
-    # Under its usual name, transformers reads the positions to decide on a mask, and on the null
-    # GPU they hold noise.
-    hf.AttentionInterface.register("causal", hf.AttentionInterface()["sdpa"])
-    work = models.build("llama3_8b", device="cuda", length=length)
-    work.model.net.config._attn_implementation = "causal"
-    for weight in work.model.parameters():
-        weight.grad = torch.zeros_like(weight)
-    if is_rival := "name" in how:
-        step = recipes.apply(rivals.recipe_of(how), work)
+    with card.only_free(job.gibibytes * GIB):
+        try:
+            model, tokens = prepared(job), torch.zeros(1, job.tokens, dtype=torch.long).cuda()
+            for _ in range(2):
+                model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+                if job.way in (FSDP2, STREAMED):
+                    model.zero_grad()  # adding to them would touch the host's memory
+        except torch.OutOfMemoryError:
+            return ["out of memory", "-", "-", "-"]
+        except acsolve.BudgetError as refusal:
+            return [f"refused: it needs {(refusal.lowest_bytes or 0) / GIB:.1f}", "-", "-", "-"]
+    return [f"{torch.cuda.max_memory_reserved() / GIB:.1f}", *predictions(job, model)]
+
+
+def predictions(job: Job, model: Any) -> list[str]:
+    config, weights = model.config, list(model.parameters())
+    width, layers, head = config.hidden_size, config.num_hidden_layers, model.lm_head.weight.numel()
+    products = 2 * job.tokens * (sum(x.numel() for x in weights) - head)  # less the embedding
+    attention = 2 * layers * job.tokens**2 * width
+    passes = 2 if job.size == "70B" else 3  # frozen weights get no gradient
+    flops = passes * products + 3 * attention
+    streamed = [x for x in weights if x.is_cpu]
+    inward, outward = (sum(x.nbytes for x in streamed if x.requires_grad >= n) for n in (0, 1))
+    if job.way in OURS:
+        extra, saved = report(model).extra_cost or 0, report(model).offloaded_bytes
     else:
-        step = acsolve.compile(work.model, memory="auto", backend="aot_eager", **how)
-    torch.cuda.reset_peak_memory_stats()
-    try:
-        for _ in range(2):
-            step(*work.inputs).backward()
-    except torch.OutOfMemoryError:
-        return ["out of memory", "-"]
-    except acsolve.BudgetError as refusal:
-        return [f"refused: it needs {format_bytes(refusal.lowest_bytes or 0)}", "-"]
-    reserved = f"{torch.cuda.max_memory_reserved() / 2**30:.1f}"
-    return [reserved, "-" if is_rival else percent(report(step).extra_cost)]
+        extra = (products - 2 * job.tokens * head + attention) / flops
+        saved = 2 * layers * job.tokens * width * (job.way == OFFLOADING)
+    compute, copies = flops * (1 + extra) / FLOPS, 2 * (inward + saved) / LINK
+    seconds = compute + copies if job.way == OFFLOADING else max(compute, copies)
+    return [f"{(inward + outward + saved) / GIB:.0f}", percent(extra), f"{seconds:,.1f}"]
 
 
 def main() -> None:
-    rows = []
+    rows, context = [], multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__spec__.name, "transformers.models.llama.modeling_llama"])
     # A process for each row, or it would start among the segments that the last one left.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name, (how, lengths) in STEPS.items():
-            for length in lengths:
-                rows.append([name, f"{length:,}", *pool.apply(cells, (how, length))])
-                print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
-    title, table = "Llama-3 8B on long sequences", tables.table(HEADER, rows)
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        for job in JOBS:
+            start = [f"Llama-3 {job.size}", job.gibibytes, job.way, f"{job.tokens:,}"]
+            rows.append([*start, *pool.apply(cells, (job,))])
+            print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
+    title, table = "The largest jobs on one card", tables.table(HEADER, rows)
     tables.write("longest", title, "make longest", table, METHOD, card=card.name())
 
 

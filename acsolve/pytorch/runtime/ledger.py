@@ -29,7 +29,6 @@ from acsolve.pytorch.runtime import allocator
 from acsolve.pytorch.runtime.host import Host
 from acsolve.pytorch.runtime.room import CAUTION, Room
 
-
 # The gaps of an iteration go by the number of other calls that wait, but for these.
 _BETWEEN_BACKWARDS, _BEFORE_REGIONS = -1, -2
 _DOUBTFUL = 0.1  # the share of a card that holes may take
