@@ -93,10 +93,6 @@ class Variants:
         graph, ports = self.lower(variant)
         return Run(graph, plain_schedule(graph), ports)
 
-    def unsplit(self) -> "Variants":
-        """With no rewrite but the loss's."""
-        return replace(self, splits=None, form=Variant())
-
     def among_others(self) -> "Variants":
         """As one graph of several, whose results live as long as the step says, not to its end."""
 

@@ -16,13 +16,7 @@ from acsolve.pytorch.compat import tree_leaves
 from acsolve.pytorch.executors.inductor.alone import compile_alone, compile_in_order
 from acsolve.pytorch.executors.inductor.compat import detect_fake_mode
 from acsolve.pytorch.executors.inductor.loading import Half
-from acsolve.pytorch.fx.nodes import (
-    PRODUCTS,
-    TRANSPOSES,
-    ancestors,
-    descendants,
-    op_name,
-)
+from acsolve.pytorch.fx.nodes import PRODUCTS, TRANSPOSES, ancestors, descendants, op_name
 from acsolve.pytorch.fx.values import Layout
 from acsolve.pytorch.rewrites.compat import (
     below_autograd,
@@ -30,11 +24,7 @@ from acsolve.pytorch.rewrites.compat import (
     no_autocast,
     own_compilation,
 )
-from acsolve.pytorch.rewrites.loops.loop import (
-    LIBRARY,
-    add_product,
-    allocate,
-)
+from acsolve.pytorch.rewrites.loops.loop import LIBRARY, add_product, allocate
 from acsolve.pytorch.rewrites.loops.program import LoopProgram, neutral, read
 from acsolve.pytorch.rewrites.loops.rows import Combine
 from acsolve.pytorch.rewrites.loops.rules import is_pointwise

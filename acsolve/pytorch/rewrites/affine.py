@@ -10,15 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
-from acsolve.pytorch.fx.nodes import (
-    Size,
-    arguments,
-    is_tensor,
-    op_name,
-    same,
-    shape,
-    value,
-)
+from acsolve.pytorch.fx.nodes import Size, arguments, is_tensor, op_name, same, shape, value
 from acsolve.pytorch.rewrites.loops.placement import RESHAPES
 
 _EXACT = (torch.int64, torch.int32, torch.bool)

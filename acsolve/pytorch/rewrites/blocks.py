@@ -61,8 +61,10 @@ def apply(graph: Graph, setting: Setting) -> Rewritten:
     rows, found = count(shape(seed)[:-1]), []
     operands = {node: node.all_input_nodes for node in whole.placed}
     for nodes in _blocks(editor.graph, whole, setting):
+        # The blocks that were spliced before this one have replaced or taken over some of its ops.
+        if not (nodes := [node for node in nodes if not node._erased]):
+            continue
         block = replace(whole, narrow=0, placed={node: whole.placed[node] for node in nodes})
-        # The blocks that were spliced before this one have replaced some of its operands.
         pairs = (zip(operands[node], node.all_input_nodes, strict=True) for node in nodes)
         block.rename({old: new for pair in pairs for old, new in pair})
         size = max(Layout.of(value(node)).touched_bytes for node in nodes)
@@ -116,7 +118,9 @@ def _blocks(graph: Graph, region: Region, setting: Setting) -> list[list[Node]]:
             cut = order[min(range(first, second)[::-step], key=passing.__getitem__)]
             if following := next((node for node in nodes if node > cut), None):
                 steps[following] += step
+    numbers = dict(zip(nodes, accumulate(steps.values()), strict=True))
     blocks: dict[int, list[Node]] = {}
-    for node, number in zip(nodes, accumulate(steps.values()), strict=True):
-        blocks.setdefault(number, []).append(node)
+    for node in nodes:  # the results of an op stay with it
+        owner = next(filter(is_tuple, node.all_input_nodes), node)
+        blocks.setdefault(numbers[owner], []).append(node)
     return list(blocks.values())

@@ -12,14 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from acsolve.pytorch.compat import TorchDispatchMode, mutates, storage_id, tree_leaves
-from acsolve.pytorch.fx.nodes import (
-    formula,
-    has_effect,
-    is_fixed,
-    is_tensor,
-    op_name,
-    value,
-)
+from acsolve.pytorch.fx.nodes import formula, has_effect, is_fixed, is_tensor, op_name, value
 from acsolve.pytorch.fx.roles import reachable, side
 from acsolve.pytorch.fx.values import tensors_of
 from acsolve.pytorch.rewrites import compat

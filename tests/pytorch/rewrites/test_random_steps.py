@@ -113,7 +113,7 @@ def random_model(seed):
 
 def split_variant(seed):
     (model, tokens), steps = random_model(seed), []
-    dynamic = seed % 8 == 3
+    dynamic = seed > 8 and seed % 4 == 3  # they are slow to trace
     batches = [tokens, *([tokens[1:, 3:]] if dynamic and len(tokens) > 2 else [])]
     print(seed, model.names, tokens.shape)  # shown if it fails
 

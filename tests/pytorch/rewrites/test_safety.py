@@ -8,7 +8,7 @@ from torch._inductor.exc import InductorError
 import acsolve
 from acsolve.core.errors import PlanWarning
 from acsolve.pytorch.executors import loops
-from acsolve.pytorch.rewrites import REWRITES, contract
+from acsolve.pytorch.rewrites import REWRITES, blocks, contract
 from tests.pytorch.rewrites.case import CLASSES, Case, flat_cross_entropy, head
 from tests.pytorch.rewrites.losses import CASES
 from tests.pytorch.rewrites.steps import assert_like_eager, chunks_of, usage
@@ -74,6 +74,7 @@ def test_a_rewrite_that_fails_is_declined_and_the_step_runs(stage, monkeypatch):
         hidden = F.linear(mixed[:, 0], t.w2).tanh() @ t.w2
         return flat_cross_entropy(F.linear(hidden @ t.w2[:8], t.w), t.labels)
 
+    monkeypatch.setattr(blocks, "accepts", lambda *_: True)
     monkeypatch.setattr(*stage, lambda *_: {}["a made-up fault"])
     step = acsolve.compile(loss, peak="min", backend="aot_eager", effort=0.01)
     assert_like_eager(step, loss, Case(loss).tensors(2, 4))

@@ -87,8 +87,7 @@ def test_no_rewrite_is_priced_below_the_ops_that_it_runs():
     """Were a loop priced as one op, its memory traffic would hide behind its products."""
     model, tokens = llama(1, 256)
     cost = Roofline(1e11, 1e10, launch_seconds=0)
-    (traced,) = rehearse(model, tokens, cost=cost).traced
-    joint = traced.joint
+    (joint,) = rehearse(model, tokens, cost=cost).joints
     whole = joint.graph(Variant(unmasked=True), probing=False)
     tiled = joint.graph(
         Variant(2, tiles=(2,) * len(joint.rewritten(Variant(tiles=(2,)))[1].splits)), probing=False

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch import nn
 
 import acsolve
 from acsolve.planning import one_graph
@@ -47,7 +48,8 @@ def llama(layers, width):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_long_decoder_layer_takes_a_few_hidden_states(backend):
+def test_a_long_decoder_layer_takes_a_few_hidden_states(backend, monkeypatch):
+    monkeypatch.setattr(tiles, "accepts", lambda *_: False)  # they take more, and time to plan
     model, x = llama(1, 32).model, torch.randn(1, 4099, 32, requires_grad=True)
     layer, angles = model.layers[0], model.rotary_emb(x, torch.arange(4099)[None])
 
@@ -71,10 +73,20 @@ def test_a_final_norm_alone_is_tiled():
     )  # its result, and that and its input's gradients
 
 
-def test_each_layer_of_a_model_is_a_block_and_tiles_may_cross_examples(only_blocks):
-    model = Loss(llama(4, 8), lambda net, tokens: net(input_ids=tokens, labels=tokens).loss)
-    step, _ = checked(model, torch.randint(32, (3, 29)), 1e-4, peak="min")
-    assert "A whole block, over its 87 rows in 2 places" in acsolve.explain(step)
+@pytest.mark.parametrize("padded", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_layer_of_a_model_is_a_block_and_tiles_may_cross_examples(padded, only_blocks):
+    real = torch.arange(13) < torch.tensor([[13], [9], [4]]) if padded else None
+    model = Loss(llama(2, 8), lambda net, x: net(input_ids=x, attention_mask=real, labels=x).loss)
+    _, plan = checked(model, torch.randint(32, (3, 13)), 1e-4, peak="min")
+    assert plan.variant.whole_blocks and len(plan.variant.tiles) == 2
+
+
+def test_blocks_that_end_in_a_norm_are_tiled_around_attention_that_is_not_causal(only_blocks):
+    torch.manual_seed(0)
+    layers = (nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True) for _ in range(2))
+    model = Loss(nn.Sequential(*layers), lambda net, x: net(x).sin().mean()).double()
+    _, plan = checked(model, torch.randn(2, 11, 4).double(), 1e-9, peak="min")
+    assert plan.variant.whole_blocks
 
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 33])

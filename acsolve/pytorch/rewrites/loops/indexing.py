@@ -6,14 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from acsolve.pytorch.fx.nodes import (
-    arguments,
-    op_name,
-    same,
-    shape,
-    tensor_inputs,
-    value,
-)
+from acsolve.pytorch.fx.nodes import arguments, op_name, same, shape, tensor_inputs, value
 from acsolve.pytorch.rewrites.editor import Editor
 from acsolve.pytorch.rewrites.loops.expansions import decompose, expansion
 from acsolve.pytorch.rewrites.loops.placement import RESHAPES

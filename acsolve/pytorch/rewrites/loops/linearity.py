@@ -9,14 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from acsolve.pytorch.fx.nodes import (
-    arguments,
-    is_tensor,
-    is_tuple,
-    is_zero,
-    op_name,
-    value,
-)
+from acsolve.pytorch.fx.nodes import arguments, is_tensor, is_tuple, is_zero, op_name, value
 from acsolve.pytorch.rewrites.loops.placement import RESHAPES
 
 _COPIES = (

@@ -11,15 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from acsolve.pytorch.fx.nodes import (
-    ancestors,
-    descendants,
-    is_fixed,
-    is_tensor,
-    same,
-    shape,
-    value,
-)
+from acsolve.pytorch.fx.nodes import ancestors, descendants, is_fixed, is_tensor, same, shape, value
 from acsolve.pytorch.fx.roles import is_backward_input, is_tangent
 from acsolve.pytorch.rewrites.editor import Editor
 from acsolve.pytorch.rewrites.loops.linearity import is_linear
