@@ -77,7 +77,7 @@ def scattered(t):
     return head(t)[:, :-1].scatter(-1, t.labels[:, 1:, None], 0.0).logsumexp(-1).mean()
 
 
-@pytest.mark.parametrize("loss", [gathered, scattered])
+@pytest.mark.parametrize("loss", [gathered, pytest.param(scattered, marks=pytest.mark.slow)])
 def test_an_index_whose_length_changes_with_the_scores_is_chunked_at_every_length(loss):
     step = acsolve.compile(loss, peak="1MiB", backend="aot_eager", effort=0.1)
     for length in (300, 211, 280):

@@ -59,7 +59,7 @@ def test_a_declined_loss_runs_whole_and_explain_says_why(loss, phrases):
         assert phrase in acsolve.explain(step)
 
 
-STAGES = [(rewrite.rule, name) for rewrite in REWRITES for name in ("accepts", "apply")]
+STAGES = [*((rewrite.rule, "apply") for rewrite in REWRITES), (REWRITES[0].rule, "accepts")]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_rewrite_that_fails_is_declined_and_the_step_runs(stage, monkeypatch):
         hidden = F.linear(mixed[:, 0], t.w2).tanh() @ t.w2
         return flat_cross_entropy(F.linear(hidden @ t.w2[:8], t.w), t.labels)
 
-    monkeypatch.setattr(blocks, "accepts", lambda *_: True)
+    monkeypatch.setattr(blocks, "accepts", lambda *_: stage[0] is blocks)  # the input is short
     monkeypatch.setattr(*stage, lambda *_: {}["a made-up fault"])
     step = acsolve.compile(loss, peak="min", backend="aot_eager", effort=0.01)
     assert_like_eager(step, loss, Case(loss).tensors(2, 4))

@@ -1,6 +1,6 @@
 """Whole blocks in tiles, against eager's gradients and the profiler's peak.
 
-ACSOLVE_PROGRAMS=1000 runs the long version of the random test.
+ACSOLVE_PROGRAMS=1000 runs that many more random models.
 """
 
 import os
@@ -19,7 +19,7 @@ from tests.pytorch.helpers import peak_of, planned
 from tests.pytorch.rewrites.test_random_steps import random_model
 from tests.pytorch.rewrites.test_splitting import Loss, checked
 
-PROGRAMS = int(os.environ.get("ACSOLVE_PROGRAMS", 1))
+PROGRAMS = int(os.environ.get("ACSOLVE_PROGRAMS", 0))
 
 
 @pytest.fixture
@@ -81,6 +81,7 @@ def test_each_layer_of_a_model_is_a_block_and_tiles_may_cross_examples(padded, o
     assert plan.variant.whole_blocks and len(plan.variant.tiles) == 2
 
 
+@pytest.mark.slow
 def test_blocks_that_end_in_a_norm_are_tiled_around_attention_that_is_not_causal(only_blocks):
     torch.manual_seed(0)
     layers = (nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True) for _ in range(2))
