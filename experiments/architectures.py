@@ -120,7 +120,9 @@ def gemma3() -> Case:
     )
     tokens = torch.cat([torch.full((4, 16), 2), words(112)], 1)
     inputs = {"pixel_values": torch.randn(4, 3, 64, 64), "token_type_ids": (tokens == 2).long()}
-    return hf.Gemma3ForConditionalGeneration(config), padded(tokens) | inputs
+    model = hf.Gemma3ForConditionalGeneration(config)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    return model, padded(tokens) | inputs
 
 
 def qwen2_vl() -> Case:

@@ -209,8 +209,12 @@ def test_a_block_with_state_trains_as_in_eager(block, limit):
     same_as_eager(lambda: Language(block), **limit)
 
 
-def test_a_change_through_data_between_the_two_runs_never_passes_silently():
-    model = acsolve.enable(Language(), peak="min")
+@pytest.mark.parametrize(
+    "options",
+    [{"peak": "min"}, *({"backend": "aot_eager"} | x for x in ({"peak": "min"}, {"budget": 0}))],
+)
+def test_a_change_through_data_between_the_two_runs_never_passes_silently(options):
+    model = acsolve.enable(Language(), chunk=False, **options)
     loss, _ = model(*data())
     model.layers[1].up.weight.data.mul_(2)
     with pytest.raises(acsolve.AcsolveError, match="has changed unseen"):

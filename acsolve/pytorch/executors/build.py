@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, Literal
 
 import torch
@@ -52,6 +52,18 @@ class CompiledGraph:
     freed: Mapping[int, int] = field(default_factory=dict)
     halves: Sequence[Any] = ()  # Inductor's code, which `dry_run` can count at other sizes
     overwrites: tuple[int, ...] = ()  # the places of the arguments that it changes in place
+
+    @cached_property
+    def read_again(self) -> set[int]:
+        """The places of the arguments that its recomputed ops read, and that it leaves alone."""
+        if self.plan is None or not self.plan.variants.trains:
+            return set()
+        graph, ports = self.plan.variants.lower(self.plan.variant)
+        schedule = self.plan.solution.require()
+        late = schedule[schedule.index(graph.boundary) :]
+        read = {b for op in late if op not in graph.backward_only for b in graph.ops[op].reads}
+        pairs = zip(self.places, ports.inputs, strict=False)
+        return {place for place, b in pairs if place >= 0 and b in read} - set(self.overwrites)
 
 
 class Retraced(BaseException):

@@ -26,7 +26,7 @@ from acsolve.pytorch.executors.build import Builder, CompiledGraph, Retraced
 from acsolve.pytorch.executors.inductor.dry_run import dry_run
 from acsolve.pytorch.fx.values import Sizes
 from acsolve.pytorch.regions import backward
-from acsolve.pytorch.regions.calls import Keeper, RegionCall
+from acsolve.pytorch.regions.calls import CHANGED_UNSEEN, Keeper, RegionCall
 from acsolve.pytorch.regions.checksums import checksum, differing
 from acsolve.pytorch.regions.state import SMALL_BYTES, Modes
 
@@ -274,6 +274,33 @@ class TracedCall(RegionCall):
         keys = (torch.autograd.graph.get_gradient_edge(x) for x, _ in pairs)
         by_edge = {(key.node, key.output_nr): x for key, x in zip(keys, found, strict=True)}
         return [by_edge.get(edge) for edge in edges]
+
+
+def check_before_backward(
+    name: str, graph: CompiledGraph, arguments: Sequence[Any], results: Sequence[Any]
+) -> None:
+    """Raise in backward if an argument that is recomputed from has changed unseen since now."""
+    watched = {
+        place: (weakref.ref(x), torch_compat.version_of(x))
+        for place in graph.read_again
+        if isinstance(x := arguments[place], Tensor)
+    }
+    first = {place: checksum(arguments[place]) for place in watched}
+
+    def check(_: object) -> None:
+        alive = ((place, reference(), version) for place, (reference, version) in watched.items())
+        # Autograd itself raises for a change that it has seen.
+        now = {
+            place: checksum(x)
+            for place, x, version in alive
+            if x is not None and torch_compat.version_of(x) == version
+        }
+        watched.clear()  # an optimizer in backward may step them from now on
+        if differing(first, now):
+            raise AcsolveError(f"{name} recomputes ops to save memory. {CHANGED_UNSEEN}")
+
+    for node, _ in backward.edges_of(results) if watched else ():
+        node.register_prehook(check)
 
 
 def forbid_observers(results: Sequence[Tensor]) -> None:

@@ -26,6 +26,9 @@ from acsolve.pytorch.regions.signature import tensors_among
 from acsolve.pytorch.regions.state import SMALL_BYTES, State
 from acsolve.pytorch.regions.storages import Tally, storages, storages_on
 
+CHANGED_UNSEEN = (
+    "Between forward and backward, something that it reads has changed unseen, as through `.data`"
+)
 _OVERWRITTEN = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
 )
@@ -421,8 +424,7 @@ class RegionCall:
                 self._run_whole()
         except Diverged as cause:
             raise AcsolveError(
-                f"{self.name} was run again to save memory, and {cause}. Between forward and "
-                "backward, something that it reads has changed unseen, as through `.data`"
+                f"{self.name} was run again to save memory, and {cause}. {CHANGED_UNSEEN}"
             ) from None
         self._emptied.clear()
         self.depth = 0

@@ -87,7 +87,11 @@ def _layers(model: nn.Module) -> set[nn.Module]:
         twins |= {module for module in stack if forms[_form_of(module)] > 1} & members
     kinds = {type(module) for module in twins} - {nn.Sequential}
     layers = twins | {module for module in members if type(module) in kinds}
-    layers |= {m for m in model.modules() if _is_marked(m)} - {model}
+    marked = {m for m in model.modules() if _is_marked(m)} - {model}
+    outer = {m for m in marked if len(marked.intersection(m.modules())) > 1}
+    layers = (
+        layers | marked | {x for m in outer for x in m.children() if _is_composite(x)}
+    ) - outer
     # A stage of a ResNet or of a U-Net holds layers. A layer with twins may hold experts.
     stages = {m for m in members - layers if not layers.isdisjoint(m.modules())}
     stages |= {m for m in members if _is_stage(m, members)}

@@ -243,7 +243,11 @@ class StepCall:
             return self._traced_call(region, arguments)
 
     def _traced_call(self, region: "TracedRegion", arguments: Sequence[Any]) -> Any:
-        from acsolve.pytorch.executors.traced import TracedCall, forbid_observers
+        from acsolve.pytorch.executors.traced import (
+            TracedCall,
+            check_before_backward,
+            forbid_observers,
+        )
 
         sizes, freed = region.sizes_of(arguments), self.regions.freed(region.origin, arguments)
         plan = self._plan_for(region, sizes, freed)
@@ -303,6 +307,7 @@ class StepCall:
             self.trace.add(visit, _at(arguments, graph.places), ())
             raise
         self.account.has_exchanged |= region.exchanges
+        check_before_backward(region.name, graph, arguments, results)
         if region.inner_results and plan.variants.trains:
             forbid_observers([results[place] for place in region.inner_results])
         return results

@@ -109,10 +109,11 @@ class Planner:
                 return one_graph.below(variants, self._wish, regions.solve)
             if is_alone and regions.goal == "run":
                 return self._alone(outcome, account)
+            room = (
+                replace(options.limit, size=outcome.cap) if options.limit.whole else options.limit
+            )
             lowest = (
-                one_graph.lowest
-                if origin.whole
-                else partial(one_graph.holding_least, limit=options.limit)
+                one_graph.lowest if origin.whole else partial(one_graph.holding_least, limit=room)
             )
             plan = lowest(variants, solve=regions.solve)
             plan.solution.require()
