@@ -22,7 +22,7 @@ class Needed(NamedTuple):
     """How to make some storages again."""
 
     ops: frozenset[int]  # that must do their work
-    answers: frozenset[int]  # the held storages that they read
+    answers: frozenset[int]  # the held storages that stand in for the others' results
 
 
 class Levels:
@@ -99,8 +99,9 @@ class Levels:
         """The most by which a second run is above the saved bytes, if later tensors are held."""
         saved, made, most = self._storages(self._slots), 0, 0
         for op in self.record.ops[: self.stop(self._slots)]:
-            made += sum(self.record.sizes[number] for number in saved.intersection(op.makes))
-            most = max(most, op.alive - made)
+            own = sum(self.record.sizes[number] for number in saved.intersection(op.makes))
+            # An op that must run for one of its results makes the others again too.
+            most, made = max(most, op.alive - made - own * (len(op.makes) == 1)), made + own
         return most
 
     def _storages(self, slots: Collection[int]) -> frozenset[int]:
@@ -119,7 +120,10 @@ class Levels:
                 ops.add(index)
                 read |= op.reads
                 draws |= op.draws
-        return Needed(frozenset(ops), at_hand & read)
+        # One that nothing reads stands in too, or a blank would take as much memory again.
+        written = {number for index in ops for number in self.record.ops[index].overwrites}
+        idle = frozenset[int]() if self.record.is_opaque else at_hand - written
+        return Needed(frozenset(ops), at_hand & read | idle)
 
     @cached_property
     def _makers(self) -> dict[int | None, int]:
