@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from acsolve.solvers.packing import knapsack
     from acsolve.solvers.solve import solve
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AcsolveError",
