@@ -49,7 +49,7 @@ def test_blocks_come_in_if_there_is_room():
 @pytest.mark.parametrize("backend", ["auto", "aot_eager"])
 def test_blocks_inputs_wait_in_a_file_below_the_lowest_peak_without_one(backend, tmp_path):
     def loss(model):
-        return model(x).square().mean()
+        return model(x).mean((0, 1))[0]
 
     torch.manual_seed(0)
     layers = [torch.nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0) for _ in range(24)]
@@ -76,7 +76,7 @@ def test_a_full_disk_is_named_and_no_gradient_is_lost(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     far = {"offload": "64MiB", "offload_to": tmp_path, "offload_bandwidth": "500GB"}
-    model, tokens = acsolve.enable(llama(), peak="4MB", **far), TOKENS[:4].flatten(0, 2)
+    model, tokens = acsolve.enable(llama(), peak="min", **far), TOKENS[:4].flatten(0, 2)
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", full)
         with pytest.raises(acsolve.AcsolveError, match="No space left on device"):

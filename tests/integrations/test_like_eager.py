@@ -319,10 +319,11 @@ def test_torch_func_and_forward_mode(limit):
     same_as_eager(lambda: nn.Sequential(Block(), Block()), run, **limit)
 
 
-def test_with_memory_to_spare_gradients_are_bitwise_eagers():
+@pytest.mark.parametrize("config", [{}, {"attention_dropout": 0.1, "use_cache": False}])
+def test_with_memory_to_spare_gradients_are_bitwise_eagers(config):
     def run(prepare):
         torch.manual_seed(0)
-        model = prepare(llama(attention_dropout=0.1))
+        model = prepare(llama(**config))
         for _ in range(3):
             model(input_ids=data()[0], labels=data()[1]).loss.backward()
         return gradients(model)
