@@ -46,22 +46,34 @@ def test_blocks_come_in_if_there_is_room():
     assert report(model).streamed_bytes == 0
 
 
+class Deep(torch.nn.Module):
+    """Its blocks' inputs set its lowest peak."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        layers = (torch.nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0) for _ in range(24))
+        self.layers, self.x = torch.nn.Sequential(*layers), torch.randn(32, 32, 32)
+
+    def forward(self):
+        return self.layers(self.x)[..., 0].mean()
+
+
+def below_its_lowest_peak(model, folder, **options):
+    options |= {"blocks": "auto", "chunk": False, "effort": 0.1}
+    acsolve.enable(model, peak="min", **options)()
+    cap = report(model).peak_bytes - 8 * model.x.nbytes
+    acsolve.enable(model, peak=cap, offload="64MiB", offload_to=folder, **options)
+    return cap
+
+
 @pytest.mark.parametrize("backend", ["auto", "aot_eager"])
 def test_blocks_inputs_wait_in_a_file_below_the_lowest_peak_without_one(backend, tmp_path):
-    def loss(model):
-        return model(x).mean((0, 1))[0]
-
-    torch.manual_seed(0)
-    layers = [torch.nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0) for _ in range(24)]
-    model, x = torch.nn.Sequential(*layers), torch.randn(32, 32, 32)
-    wanted = torch.autograd.grad(loss(model), list(model.parameters()))
-    options = {"backend": backend, "blocks": "auto", "chunk": False, "effort": 0.1}
-    loss(acsolve.enable(model, peak="min", **options))
-    cap = report(model).peak_bytes - 8 * x.nbytes
-    acsolve.enable(model, peak=cap, offload="64MiB", offload_to=tmp_path, **options)
-    loss(model).backward()
-    assert peak(model, lambda: loss(model).backward()) <= cap
-    assert report(model).offloaded_bytes >= 8 * x.nbytes
+    wanted = torch.autograd.grad((model := Deep())(), list(model.parameters()))
+    cap = below_its_lowest_peak(model, tmp_path, backend=backend)
+    model().backward()
+    assert peak(model, lambda: model().backward()) <= cap
+    assert report(model).offloaded_bytes >= 8 * model.x.nbytes
     torch.testing.assert_close(tuple(weight.grad for weight in model.parameters()), wanted)
 
 
@@ -75,14 +87,13 @@ def test_a_full_disk_is_named_and_no_gradient_is_lost(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    far = {"offload": "64MiB", "offload_to": tmp_path, "offload_bandwidth": "500GB"}
-    model, tokens = acsolve.enable(llama(), peak="min", **far), TOKENS[:4].flatten(0, 2)
+    below_its_lowest_peak(model := Deep(), tmp_path, offload_bandwidth="1GB")
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", full)
         with pytest.raises(acsolve.AcsolveError, match="No space left on device"):
-            model(input_ids=tokens, labels=tokens)
+            model()
     assert all(weight.grad is None for weight in model.parameters())
-    torch.testing.assert_close(*(m(input_ids=tokens, labels=tokens).loss for m in (model, llama())))
+    torch.testing.assert_close(model(), Deep()())
 
 
 @pytest.mark.parametrize(
