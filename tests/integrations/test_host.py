@@ -87,7 +87,7 @@ def test_a_full_disk_is_named_and_no_gradient_is_lost(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    below_its_lowest_peak(model := Deep(), tmp_path, offload_bandwidth="1GB")
+    below_its_lowest_peak(model := Deep(), tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", full)
         with pytest.raises(acsolve.AcsolveError, match="No space left on device"):

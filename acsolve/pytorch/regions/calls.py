@@ -54,6 +54,7 @@ class Level(NamedTuple):
 
     emptied: frozenset[int]  # the numbers of the slots
     cost: int  # of filling them again
+    is_cheap: bool = False  # whether that takes no matrix product
 
 
 class Form(NamedTuple):
@@ -236,6 +237,11 @@ class RegionCall:
             steps = ((x.cost - paid, self._bytes(x.emptied)) for x in levels[self.depth :])
             self._price = next((max(0, cost) / freed for cost, freed in steps if freed), None)
         return self._price
+
+    def cheaply_held(self) -> int:
+        """The bytes that it could give up at little cost."""
+        levels = self.levels() if self.price() is not None else ()
+        return max((self._bytes(level.emptied) for level in levels if level.is_cheap), default=0)
 
     def lower(self) -> int:
         """Go down to the next level that frees something, and give those bytes."""

@@ -1,6 +1,5 @@
 """Checksums of tensors, by which a second run is compared with the first."""
 
-import ctypes
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -40,9 +39,12 @@ def checksum(tensor: object) -> Checksum | None:
     runs = min(-(-count // length), _RUNS)
     step = (count - length) // max(runs - 1, 1)
     with compat.without_modes(), compat.no_autocast():
-        sums = part.detach().as_strided((runs, length), (step, 1), 0).sum(0)
-    on_host = sums.is_cpu
-    return Checksum(ctypes.string_at(sums.data_ptr(), sums.nbytes) if on_host else sums, sums.dtype)
+        rows = part.detach().as_strided((runs, length), (step, 1), 0)
+        if not part.is_cpu:
+            return Checksum(rows.sum(0), part.dtype)
+        sums = bytearray(length * part.itemsize)
+        torch.sum(rows, 0, out=torch.frombuffer(sums, dtype=part.dtype))
+    return Checksum(bytes(sums), part.dtype)
 
 
 def differing(

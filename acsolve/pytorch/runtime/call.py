@@ -334,7 +334,7 @@ class StepCall:
     # The head
 
     def _head(self, layer: nn.Linear, x: Any) -> Tensor:
-        """Its logits are deferred if they would not fit, even with every block at its lowest."""
+        """Its logits are deferred if, to hold them, blocks would have to repeat matrix products."""
         weight, account, chunk = layer.weight, self.account, self.options.chunk
         plain = all(type(y) in PLAIN and not hasattr(y, "ds_id") for y in (x, weight))
         if not plain or chunk in (False, 1) or compat.saving_hooks() or x.dim() < 2 or x.is_nested:
@@ -343,21 +343,16 @@ class StepCall:
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         per_row, rows = loss.bytes_per_row(weight, dtype, trains), x.numel() // x.shape[-1]
         totals = (loss.gradient_total_bytes(weight, dtype) + x.nbytes) * trains
-        room = 0
+        spare, calls = 0, []
         if account.cap is not None and self.is_limited:
-            held = sum(call.held for call in account.lowerable(x.device))
-            room = (
-                account.free(x.device)
-                + held
-                - account.margin(x.device)
-                - account.gradients_waiting()
-            )
+            spare = account.free(x.device) - account.margin(x.device) - account.gradients_waiting()
+            calls = account.lowerable(x.device)
         # Traced plans are made for all the room there is, which whole logits would take.
-        fits = rows * per_row + weight.nbytes * trains <= room / (
-            4 if self.means is Means.TRACED else 1
-        )
+        need = (rows * per_row + weight.nbytes * trains) * (4 if self.means is Means.TRACED else 1)
+        fits = need <= spare or need <= spare + sum(call.cheaply_held() for call in calls)
         if chunk == "auto" and (fits or rows * per_row <= totals - weight.nbytes * trains):
             return layer.__class__.forward(layer, x)
+        room = spare + sum(call.held for call in calls)
         wanted = max(self._block_need // 2, x.nbytes, min(_EFFICIENT_ROWS * per_row, room // 4))
         most = max(1, (min(wanted, room - totals) if room > totals else wanted) // per_row)
 

@@ -157,8 +157,10 @@ class Levels:
                 and emptied != self.lowest.emptied
                 and not any(emptied == x.emptied for x in levels)
             ):
-                ops = self.needed(emptied, frozenset(self._slots) - emptied).ops
-                levels.append(Level(emptied, sum(self.record.ops[op].cost for op in ops)))
+                needed = self.needed(emptied, frozenset(self._slots) - emptied)
+                ops = [self.record.ops[op] for op in needed.ops]
+                is_cheap = not any(op.flops for op in ops)
+                levels.append(Level(emptied, sum(op.cost for op in ops), is_cheap))
         return levels
 
     def _recomputed(self, graph: Graph) -> list[set[int]]:
