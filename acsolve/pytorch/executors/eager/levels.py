@@ -102,7 +102,7 @@ class Levels:
             own = sum(self.record.sizes[number] for number in saved.intersection(op.makes))
             # An op that must run for one of its results makes the others again too.
             most, made = max(most, op.alive - made - own * (len(op.makes) == 1)), made + own
-        return most
+        return most + max(self.record.sizes, default=0)  # for the results that are skipped
 
     def _storages(self, slots: Collection[int]) -> frozenset[int]:
         found = (self.record.saves[slot][0] for slot in slots)

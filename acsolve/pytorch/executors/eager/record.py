@@ -36,6 +36,13 @@ class Made(NamedTuple):
     layout: Layout
     offset: int
 
+    @property
+    def reach(self) -> int:
+        """The bytes of a storage that holds it."""
+        steps = zip(self.layout.shape, self.layout.stride, strict=True)
+        last = self.offset + sum(max(size - 1, 0) * step for size, step in steps)
+        return (last + 1) * self.layout.dtype.itemsize
+
 
 class Operand(NamedTuple):
     """A tensor that an op returns, which is one that it was given."""

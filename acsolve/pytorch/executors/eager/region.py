@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from acsolve.core.errors import AcsolveError
 from acsolve.planning.plan import Plan
@@ -220,7 +221,9 @@ class EagerCall(RegionCall):
             failed = bool(self.rerun(mode))
         except Diverged:
             failed = True
-        if not failed and _any_alive(mode.blanks) and gc.collect() >= 0 and _any_alive(mode.blanks):
+        noise = list(map(StorageWeakRef, mode.noise.values()))
+        mode.noise.clear()
+        if not failed and _is_kept(noise):
             levels.distrust(())
             raise AcsolveError(
                 f"{self.name} was run again in part to save memory, and kept a tensor that it had "
@@ -301,7 +304,9 @@ class EagerCall(RegionCall):
         return profile
 
 
-def _any_alive(storages: Sequence[Any]) -> bool:
+def _is_kept(storages: Sequence[StorageWeakRef]) -> bool:
+    if not all(storage.expired() for storage in storages):
+        gc.collect()  # it may only be in a cycle
     return not all(storage.expired() for storage in storages)
 
 

@@ -4,12 +4,12 @@ The record itself is never replayed: a Triton kernel or a C extension writes whe
 does not see it.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from acsolve.pytorch.executors.eager.record import (
     Collective,
@@ -80,7 +80,18 @@ class Shortcut(Following):
     ) -> None:
         super().__init__(record, collectives)
         self._record, self._results, self._needed, self._answers = record, results, needed, answers
-        self.blanks: list[StorageWeakRef] = []  # which hold noise, and so must not outlive the run
+        # Since nothing reads them, all of those others share one storage on each device.
+        sizes = Counter[torch.device]()
+        for index in set(range(len(results))) - needed:
+            found = zip(record.ops[index].makes, _in(results[index]), strict=False)
+            for result in (
+                x for number, x in found if isinstance(x, Made) and number not in answers
+            ):
+                sizes[result.layout.device] = max(sizes[result.layout.device], result.reach)
+        self.noise = {
+            device: torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+            for device, size in sizes.items()
+        }
 
     def step(self, index: int, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if index in self._needed or index >= len(self._results):
@@ -92,10 +103,14 @@ class Shortcut(Following):
             if isinstance(result, Operand):
                 return list(tensors((args, kwargs)))[result.place]
             (layout, offset) = result
-            if storage is None:
-                self.blanks.append(StorageWeakRef((blank := layout.empty()).untyped_storage()))
-                return blank
+            storage = self.noise[layout.device] if storage is None else storage
             tensor = torch.empty(0, dtype=layout.dtype, device=layout.device)
             return tensor.set_(storage, offset, layout.shape, layout.stride)
 
         return each_tensor(self._results[index], Made | Operand, stand_in)
+
+
+def _in(result: Any) -> list[Made | Operand]:
+    found: list[Made | Operand] = []
+    each_tensor(result, Made | Operand, found.append)
+    return found
