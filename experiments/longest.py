@@ -1,6 +1,7 @@
 """The longest sequences and the largest models that train on one card.
 
-make longest, on the null GPU. Its sizes are those of PyTorch's own allocator.
+make longest, on the null GPU. Its sizes are those of PyTorch's own allocator. With --missing, only
+the rows that the page lacks are made.
 """
 
 import multiprocessing
@@ -38,9 +39,9 @@ JOBS = [
     *(Job(OFFLOADING, n) for n in (28_672, 32_768)),
     *(Job(DEFAULT, n) for n in (28_672, 131_072, 327_680)),
     Job(OFFLOAD, 1_048_576),
-    *(Job(FSDP2, n, 12) for n in (2048, 4096)),
+    *(Job(FSDP2, n, 12) for n in (4096, 8192)),
     *(Job(STREAMED, n, 12) for n in (4096, 16_384)),
-    *(Job(FSDP2, n, 24, "70B") for n in (4096, 8192)),
+    *(Job(FSDP2, n, 24, "70B") for n in (8192, 16_384)),
     *(Job(STREAMED, n, 24, "70B") for n in (4096, 8192)),
 ]
 HEADER = (
@@ -129,11 +130,13 @@ def predictions(job: Job, model: Any) -> list[str]:
 def main() -> None:
     rows, context = [], multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__spec__.name, "transformers.models.llama.modeling_llama"])
+    page = (tables.RESULTS / "longest.md").read_text() if "--missing" in sys.argv else ""
+    known = {tuple(x[:4]): x[4:] for x in (line[2:-2].split(" | ") for line in page.splitlines())}
     # A process for each row, or it would start among the segments that the last one left.
     with context.Pool(1, maxtasksperchild=1) as pool:
         for job in JOBS:
             start = [f"Llama-3 {job.size}", job.gibibytes, job.way, f"{job.tokens:,}"]
-            rows.append([*start, *pool.apply(cells, (job,))])
+            rows.append([*start, *(known.get(tuple(map(str, start))) or pool.apply(cells, (job,)))])
             print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     title, table = "The largest jobs on one card", tables.table(HEADER, rows)
     tables.write("longest", title, "make longest", table, METHOD, card=card.name())
