@@ -50,12 +50,17 @@ profiler's, and extra FLOPs are a share of the step with no checkpointing. The t
 turns for {ROUNDS} rounds, and the last column is the median of their ratios of processor time,
 with its range."""
 
+COMPILED = """\
+`compile` can split the batch too. Here it has a function that returns the loss, and `aot_eager`, so
+that both sides run the same kernels:"""
+
 
 class Side:
     def __init__(self, checkpointing: dict[str, Any] | None = None, parts: int = 1) -> None:
         torch.manual_seed(0)
         config = hf.LlamaConfig(vocab_size=8192, num_hidden_layers=6, use_cache=False, **SIZES)
         self.model, self.parts = hf.LlamaForCausalLM(config).train(), parts
+        self.loss = lambda tokens, model=self.model: model(input_ids=tokens, labels=tokens).loss
         self.tokens = torch.randint(8192, (BATCH, LENGTH))
         for weight in self.model.parameters():
             weight.grad = torch.zeros_like(weight)
@@ -65,14 +70,18 @@ class Side:
     def __call__(self) -> float:
         start = time.process_time()
         for tokens in self.tokens.chunk(self.parts):
-            (self.model(input_ids=tokens, labels=tokens).loss / self.parts).backward()
+            (self.loss(tokens) / self.parts).backward()
         return time.process_time() - start
 
 
-def row(name: str, plain_flops: int) -> list[str]:
+def row(name: str, plain_flops: int, compiled: bool = False) -> list[str]:
     rival, ours = Side(*RIVALS[name]), Side()
     theirs = measure.observe(rival)
-    acsolve.enable(ours.model, **{} if RIVALS[name] == (None, 1) else {"peak": theirs.peak_bytes})
+    limit = {} if RIVALS[name] == (None, 1) else {"peak": theirs.peak_bytes}
+    if compiled:
+        ours.loss = acsolve.compile(ours.loss, backend="aot_eager", **limit)
+    else:
+        acsolve.enable(ours.model, **limit)
     ours()
     own, times = measure.observe(ours), [(rival(), ours()) for _ in range(ROUNDS)]
     ratios = [b / a for a, b in times]
@@ -88,8 +97,9 @@ def main() -> None:
     torch.set_num_threads(1)
     plain_flops = measure.observe(Side()).flops
     table = tables.table(HEADER, [row(name, plain_flops) for name in RIVALS])
-    title = "`enable` against tuned checkpointing"
-    tables.write("speed", title, "python -m experiments.speed", table, METHOD)
+    split = [row(name, plain_flops, True) for name, (_, parts) in RIVALS.items() if parts > 1]
+    sections = table, METHOD, COMPILED, tables.table(HEADER, split)
+    tables.write("speed", "Against tuned checkpointing", "python -m experiments.speed", *sections)
 
 
 if __name__ == "__main__":

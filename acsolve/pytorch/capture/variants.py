@@ -8,7 +8,7 @@ from acsolve.core.step import Ports
 from acsolve.planning.options import Options
 from acsolve.planning.variants import Offer, Region, Splits, Variant, Variants
 from acsolve.pytorch.capture.joint import Joint
-from acsolve.pytorch.executors.gradients.sinks import with_sinks
+from acsolve.pytorch.extraction.sinks import with_sinks
 from acsolve.pytorch.fx.values import UNBOUNDED_SIZE, Sizes
 from acsolve.pytorch.offload.link import with_link
 from acsolve.pytorch.rewrites import REWRITES

@@ -24,12 +24,12 @@ from acsolve.pytorch.executors.compat import overwritten_inputs
 from acsolve.pytorch.executors.emit import emit
 from acsolve.pytorch.executors.gradients.delivery import Claim, delivering
 from acsolve.pytorch.executors.gradients.ops import FUNCTIONS
-from acsolve.pytorch.executors.gradients.sinks import Sink, with_sinks
 from acsolve.pytorch.executors.inductor.compat import names_in, without_patterns
 from acsolve.pytorch.executors.inductor.compiler import Halves, Inductor
 from acsolve.pytorch.executors.inductor.dry_run import dry_run, with_loops_counted
 from acsolve.pytorch.executors.inductor.tuning import tune_when_there_is_room
 from acsolve.pytorch.extraction.extract import work_of
+from acsolve.pytorch.extraction.sinks import Sink, with_sinks
 from acsolve.pytorch.fx import roles
 from acsolve.pytorch.fx.shapes import Shapes
 from acsolve.pytorch.offload.link import far_memory

@@ -17,9 +17,9 @@ from acsolve.core.simulate import idle_buffers, transfer_events
 from acsolve.pytorch import compat
 from acsolve.pytorch.executors import loops  # noqa: F401  # the kernel of the loops that are emitted
 from acsolve.pytorch.executors.gradients import ops
-from acsolve.pytorch.executors.gradients.sinks import Sink
 from acsolve.pytorch.extraction.describe import is_fused
 from acsolve.pytorch.extraction.extract import Extraction
+from acsolve.pytorch.extraction.sinks import Sink
 from acsolve.pytorch.fx import batch_norm, roles
 from acsolve.pytorch.fx.values import SYMBOLIC, tensors_of
 from acsolve.pytorch.offload import ops as offload

@@ -41,7 +41,7 @@ class Made(NamedTuple):
         """The bytes of a storage that holds it."""
         steps = zip(self.layout.shape, self.layout.stride, strict=True)
         last = self.offset + sum(max(size - 1, 0) * step for size, step in steps)
-        return (last + 1) * self.layout.dtype.itemsize
+        return int(last + 1) * self.layout.dtype.itemsize
 
 
 class Operand(NamedTuple):
@@ -205,7 +205,7 @@ class Recorder(Watcher):
             self.record.hidden_writes.add(number)
             self.record.ops[position] = self.record.ops[position]._replace(reads=alive - {number})
         self.record.is_opaque |= bool(self._blank or self.record.hidden_reads)
-        alive = {self._numbers[key] for key in self.made.sizes if key in self._numbers}
+        alive = frozenset(self._numbers[key] for key in self.made.sizes if key in self._numbers)
         self.record.hidden_reads += ((number, 0) for number in alive - self.numbers(passed_on))
         return self.record
 

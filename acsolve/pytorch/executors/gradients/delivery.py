@@ -13,7 +13,7 @@ from torch import Tensor
 
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.executors.gradients import compat
-from acsolve.pytorch.executors.gradients.sinks import Sink
+from acsolve.pytorch.extraction.sinks import Sink
 from acsolve.pytorch.regions.backward import history
 
 # Asks for bytes that the plan has no room for, with the reason. It raises if they break the cap.
