@@ -13,6 +13,8 @@ class Roofline:
     launch_seconds: float = 5e-6  # paid by every kernel, so that no op is free
     half_flops_per_second: float | None = None  # for 16-bit products, if that differs
     name: str = "custom"
+    # For ops whose target has one of these words, how many times slower they move their bytes.
+    slowdowns: tuple[tuple[str, float], ...] = ()
 
     def __post_init__(self) -> None:
         rates = (self.flops_per_second, self.bytes_per_second, self.half_flops_per_second or 1)
@@ -22,10 +24,11 @@ class Roofline:
             raise InputError(f"a roofline's launch time must be finite and not negative: {self}")
 
     def nanoseconds(
-        self, flops: int, bytes_moved: int, half: bool = False, kernels: int = 1
+        self, flops: int, bytes_moved: int, half: bool = False, kernels: int = 1, target: str = ""
     ) -> int:
         rate = (half and self.half_flops_per_second) or self.flops_per_second
-        seconds = max(flops / rate, bytes_moved / self.bytes_per_second)
+        slowdown = next((factor for word, factor in self.slowdowns if word in target), 1)
+        seconds = max(flops / rate, slowdown * bytes_moved / self.bytes_per_second)
         return max(1, round(1e9 * (seconds + kernels * self.launch_seconds)))
 
 
@@ -59,10 +62,23 @@ def of_card(
     return Roofline(flops * single, bytes_per_second, half_flops_per_second=flops * half, name=name)
 
 
+# One core does not keep up with memory in PyTorch's kernels that reduce, gather or call `exp`.
+# These are round figures from `cost="measured"`.
+_CPU_SLOWDOWNS = (
+    ("pool", 10),
+    ("batch_norm_backward", 4),
+    ("batch_norm", 8),
+    ("softmax", 6),
+    ("layer_norm", 2),
+    ("gelu", 3),
+    ("silu", 3),
+)
+
 # The GPUs' figures are NVIDIA's for the 80 GB SXM cards, without sparsity or TF32. The CPU's are
-# round figures for one server core. Only the ratios matter to a plan.
+# round figures for one server core, where nothing hides the time that Python takes for an op and
+# for the views around it. Only the ratios matter to a plan.
 PRESETS = {
-    "cpu": Roofline(50e9, 10e9, name="cpu"),
+    "cpu": Roofline(75e9, 25e9, launch_seconds=35e-6, name="cpu", slowdowns=_CPU_SLOWDOWNS),
     "a100": Roofline(19.5e12, 2.039e12, half_flops_per_second=312e12, name="a100"),
     "h100": Roofline(67e12, 3.35e12, half_flops_per_second=989e12, name="h100"),
 }

@@ -74,6 +74,7 @@ class Work:
     scratch: int = 0  # the peak inside the op, beyond its inputs and outputs
     kernels: int = 1
     half: bool = False  # of a part: its products are of 16-bit floats
+    target: str = ""  # of a part: the library's kernel, if it is not generated
     # The ops that this one runs. Each is priced alone, or one's traffic would hide in another's
     # arithmetic.
     parts: tuple["Work", ...] = ()

@@ -15,7 +15,8 @@ _GENERATOR_STATE_BYTES = 5056  # on the CPU; CUDA's state takes none of the devi
 _SMALL_TANGENT_BYTES = 512  # `backward()` holds the loss's tangent until it returns
 
 
-CostFormula = Callable[[int, int, bool, int], int]  # of FLOPs, bytes, half precision and kernels
+# Of FLOPs, bytes, half precision, the number of kernels and their target.
+CostFormula = Callable[[int, int, bool, int, str], int]
 
 
 class Lowering:
@@ -58,14 +59,16 @@ class Lowering:
         if self._formula is None:
             return work.flops
         parts = work.parts or (self.as_part(op, work),)
-        return sum(int(self._formula(x.flops, x.bytes_moved, x.half, x.kernels)) for x in parts)
+        figures = ((x.flops, x.bytes_moved, x.half, x.kernels, x.target) for x in parts)
+        return sum(int(self._formula(*part)) for part in figures)
 
     @staticmethod
     def as_part(op: Node, work: Work) -> Work:
         """An op's work, with what the formula needs to know of the op."""
         types = (value.layout.dtype for given in op.inputs for value in given.values)
         half = work.flops > 0 and any(t.is_floating_point and t.itemsize <= 2 for t in types)
-        return replace(work, half=True) if half else work
+        target = "" if op.traits.generated else op.traits.target
+        return replace(work, half=half or work.half, target=target)
 
     def buffers_behind(self, nodes: Iterable[Node | None]) -> tuple[int, ...]:
         """The buffers that must be alive for these nodes' values to be used."""

@@ -77,6 +77,13 @@ def test_a_roofline_of_ones_own_prices_arithmetic_or_traffic():
     assert (costs["mm"], costs["sin"]) == (2 * 64**3, 2 * 64 * 64 * 4)
 
 
+def test_a_slowdown_applies_to_the_ops_that_it_names():
+    card = Roofline(1e9, 1e9, launch_seconds=0, slowdowns=(("sin", 3),))
+    x = torch.randn(64, 64, requires_grad=True)
+    costs = {op.name: op.cost for op in acsolve.capture(lambda: x.sin().exp(), cost=card).ops}
+    assert (costs["sin"], costs["exp"]) == (3 * 2 * x.nbytes, 2 * x.nbytes)
+
+
 def test_timings_are_measured_once_and_survive_a_damaged_store(monkeypatch, tmp_path):
     monkeypatch.setenv("ACSOLVE_CACHE_DIR", str(tmp_path))
     model, x = tower(depth=1)

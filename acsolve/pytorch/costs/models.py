@@ -22,11 +22,15 @@ Cost = str | CostModel
 
 
 @dataclass(frozen=True)
-class Flops:
-    """Counts FLOPs in place of time."""
+class _Formula:
+    """A user's model, which is not told an op's target; or with none, FLOPs in place of time."""
 
-    def nanoseconds(self, flops: int, bytes_moved: int, half: bool, kernels: int) -> int:
-        return flops
+    model: CostModel | None = None
+
+    def nanoseconds(
+        self, flops: int, bytes_moved: int, half: bool, kernels: int, target: str = ""
+    ) -> int:
+        return self.model.nanoseconds(flops, bytes_moved, half, kernels) if self.model else flops
 
 
 def check(cost: object) -> None:
@@ -34,13 +38,14 @@ def check(cost: object) -> None:
         raise InputError(f"unknown cost {cost!r}: choose from {', '.join(NAMES)}, or a Roofline")
 
 
-def resolve(cost: Cost, device: torch.device) -> tuple[str, CostModel]:
+def resolve(cost: Cost, device: torch.device) -> tuple[str, Roofline | _Formula]:
     """The name that a graph stores, and the formula. Timings fall back on the roofline."""
     check(cost)
     if not isinstance(cost, str):
-        return str(getattr(cost, "name", type(cost).__name__)), cost
+        name = str(getattr(cost, "name", type(cost).__name__))
+        return name, cost if type(cost) is Roofline else _Formula(cost)
     if cost == "flops":
-        return cost, Flops()
+        return cost, _Formula()
     roofline = PRESETS.get(cost) or _roofline_of(device)
     return (cost if cost == "measured" else f"roofline:{roofline.name}"), roofline
 
