@@ -34,6 +34,6 @@ if __name__ == "__main__":
     dist.init_process_group()
     torch.manual_seed(0)
     model = make_model()
-    acsolve.enable(model, peak=CAP, backend="aot_eager")  # before or after sharding
+    acsolve.enable(model, peak=CAP)  # before or after sharding
     print(train(model), acsolve.explain(model), sep="\n")
     dist.destroy_process_group()

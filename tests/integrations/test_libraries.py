@@ -1,11 +1,7 @@
 """Each example's training, with and without `enable`."""
 
 import importlib
-import json
-import os
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,20 +66,3 @@ def test_a_trainer_that_asks_for_compilation_gets_inductor_once_that_pays(tmp_pa
     model, losses = trained(script, tmp_path, {}, torch_compile=True)
     assert losses == pytest.approx(wanted, rel=1e-4)
     assert any(plan.compiled for plan in report(model).plans)
-
-
-def test_fsdp2_and_ddp_train_block_by_block_as_in_eager(tmp_path):
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.integrations.ranks"]
-    options = {"cwd": EXAMPLES.parent, "env": os.environ | loopback, "stdout": subprocess.PIPE}
-    ranks = [subprocess.Popen([*command, rank, tmp_path / "store"], **options) for rank in "01"]
-    try:
-        outputs = [rank.communicate(timeout=600)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    for losses, wanted, extra_cost in (
-        x for out in outputs for x in json.loads(out.splitlines()[-1])
-    ):
-        assert losses == pytest.approx(wanted, rel=1e-5) and extra_cost > 0

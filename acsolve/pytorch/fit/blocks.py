@@ -14,7 +14,7 @@ from acsolve.planning.step_plan import StepPlan
 from acsolve.pytorch.fit.job import UNCOUNTED_CODE, Job
 from acsolve.pytorch.fit.repeats import Rehearsed, rehearsed
 from acsolve.pytorch.regions import finding
-from acsolve.pytorch.runtime import engines
+from acsolve.pytorch.runtime.engines import Buffers, Unit
 from acsolve.pytorch.runtime.outcome import EagerVisit, Outcome
 from acsolve.pytorch.runtime.placement import WINDOW
 from acsolve.pytorch.runtime.regions import Means
@@ -48,9 +48,12 @@ class ByBlock:
         self._means = [Means.EAGER] * (backend in ("auto", "eager"))
         self._means += [Means.TRACED] * (backend != "eager")
         self._factor = UNCOUNTED_CODE if backend == "inductor" else 1.0
-        self._buffers = engines.Buffers()
+        self._inside = {weight for block in self._blocks for weight in block.parameters()}
+        self._weights, self._units = list(job.model.parameters()), list[Unit]()
         if job.gpus > 1:
-            self._buffers = engines.foreseen(job.model, self._blocks, job.gpus)
+            root = (x for x in self._weights if x not in self._inside)
+            self._units = [Unit.foreseen(x.parameters(), True, job.gpus) for x in self._blocks]
+            self._units.append(Unit.foreseen(root, False, job.gpus))
         self._rehearsed = cache(self._rehearse)
 
     @property
@@ -104,9 +107,7 @@ class ByBlock:
         )
 
     def _outcome(self, size: int, means: Means, *chunks: bool) -> Outcome:
-        """The gradients of sharded weights are counted apart from the plans."""
-        outcome = self._rehearsed(size, means, *chunks).outcome
-        return replace(outcome, reserves_gradients=True) if self.job.gpus > 1 else outcome
+        return self._rehearsed(size, means, *chunks).outcome
 
     def _means_for(self, size: int) -> Means:
         """As in the runtime, a block is traced only if nothing else fits, and that might."""
@@ -123,18 +124,17 @@ class ByBlock:
     def _total(
         self, outcome: Outcome, planned: StepPlan, resident: Resident, updates: bool = True
     ) -> int:
-        """All that the card holds at the peak, which with `updates` may be in the optimizer."""
-        unrolled, gradients = planned.unrolled, resident.gradients
-        peak = int(unrolled.peak * (self._factor if outcome.route else 1))
-        if outcome.route or (outcome.reserves_gradients and self.job.gpus == 1):
-            peak += gradients  # traced plans keep room for them all
-        elif self.job.gpus > 1:
-            arrived, sizes = 0, outcome.traced.gradients
-            for call, ops in zip(planned.step.calls[::-1], unrolled.backward[::-1], strict=True):
-                arrived += sum(sizes[x].size for x in call.arguments if x in sizes)
-                peak = max(peak, unrolled.peak_in(ops) + min(gradients, arrived // self.job.gpus))
-        peak = max(peak, gradients + self._buffers.at_the_end) + self._buffers.throughout
-        peak = max(peak, (gradients + resident.after) * updates)
+        """All that the card holds at the peak, which with `updates` may be in the optimizer.
+
+        Without, it is for choosing a size or a plan, and leaves FSDP2's streams their pools.
+        """
+        gradients, buffers = resident.gradients, Buffers.of(self._units, bool(outcome.route))
+        peak = int(planned.unrolled.peak * (self._factor if outcome.route else 1)) + buffers.live
+        peak += gradients * outcome.reserves_gradients
+        if updates:
+            peak = max(peak, gradients + max(resident.after, buffers.at_the_end))
+        elif self.job.device.type == "cuda":
+            peak += buffers.pools
         return resident.total - gradients + self.job.overhead.on(peak)
 
     def _cost(self, size: int, means: Means) -> float:
@@ -168,7 +168,7 @@ class ByBlock:
         )
         movable = self._rehearsed(size, means).movable
         streamed = (before.total - before.buffers) - (resident.total - resident.buffers)
-        outcome = replace(outcome, reserves_gradients=True)
+        outcome = replace(outcome, reserves_gradients=True) if streamed else outcome
         floor = _floor(outcome)
         calls = (replace(x, away=n) for x, n in zip(floor.step.calls, movable, strict=True))
         floor = replace(floor, step=replace(floor.step, calls=tuple(calls)))
@@ -178,10 +178,9 @@ class ByBlock:
     def _away(self, size: int) -> Resident:
         """What stays on a card once its blocks are on the host, with their gradients and state."""
         resident = self.job.resident(size)
-        if self.job.gpus > 1 or not isinstance(self.job.model, nn.Module):
+        if self.job.gpus > 1:
             return resident
-        inside = {weight for block in self._blocks for weight in block.parameters()}
-        trained = [x for x in self.job.model.parameters() if x.requires_grad]
+        inside, trained = self._inside, [x for x in self._weights if x.requires_grad]
         share = sum(x.nbytes for x in trained if x not in inside) / sum(x.nbytes for x in trained)
         largest = max(sum(x.nbytes for x in block.parameters()) for block in self._blocks)
         return replace(

@@ -17,6 +17,7 @@ from acsolve.pytorch.fit.job import Job
 from acsolve.pytorch.fx.values import Layout
 from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.signature import Signature, tensors_among
+from acsolve.pytorch.regions.storages import GATHERED
 from acsolve.pytorch.runtime import attach
 from acsolve.pytorch.runtime.attach import Attachment
 from acsolve.pytorch.runtime.call import StepCall
@@ -44,6 +45,10 @@ def rehearsed(job: Job, size: int, means: Means, options: Options) -> Rehearsed:
         driver.limits.holdings.refresh()
         driver.regions.find()
         account = driver.limits.open(Rung(means), arguments, 0)
+        if job.gpus > 1:
+            inside = {x for block in driver.regions.blocks_found for x in block.parameters()}
+            for weight in driver.limits.holdings.weights:
+                vars(weight)[GATHERED] = weight.nbytes // (job.gpus if weight in inside else 1)
         account.cap = max(1, job.limit - job.resident().total)
         signature, plans = Signature.of(arguments), driver.planner.assignments()
         call = _Repeating(driver.regions, means, account, signature, *plans)

@@ -98,9 +98,19 @@ class _BackwardMeter(Meter):
         super().__init__(device, cost)
         self.keeping, self.delivered = Peak(), 0  # with the bytes of the complete gradients
 
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A fake mode computes some ops of real operands, whose memory FSDP may have freed."""
+        return super().run(op, tuple(map(_unless_freed, args)), kwargs)
+
     def note(self, ran: Ran) -> None:
         super().note(ran)
         self.keeping.note(self.made.bytes + self.delivered, ran.kernel)
+
+
+def _unless_freed(x: Any) -> Any:
+    if isinstance(x, Tensor) and any(not found.nbytes() for found in storages([x]).values()):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    return x
 
 
 @dataclass

@@ -17,7 +17,7 @@ from torch.nn import functional
 from acsolve.core.errors import AcsolveError
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.regions import compat
-from acsolve.pytorch.regions.storages import Storageless
+from acsolve.pytorch.regions.storages import GATHERED, Storageless
 
 aten = torch.ops.aten
 
@@ -40,7 +40,13 @@ _RAW = {
 # By these, a caller may see or change the gradient that passes through a tensor.
 _OBSERVING = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
 # These only want to know that backward has begun, or which weights it will reach.
-_BYSTANDERS = ("torch.distributed", "torch.nn.parallel", "torch._dynamo", "acsolve.")
+_BYSTANDERS = (
+    "torch.distributed",
+    "torch.nn.parallel",
+    "torch._dynamo",
+    "acsolve.",
+    "deepspeed.runtime.utils",
+)
 _UNREACHED = (
     "the loss of a model that is traced whole does not pass through the logits that it returns, so "
     "their gradient cannot be observed: use blocks='auto', or chunk=False"
@@ -250,7 +256,9 @@ def _unchanging(tensor: Tensor | None) -> Tensor | None:
     """Its present values, whatever an optimizer does to it later."""
     if tensor is None:
         return None
-    if compat.faking():
+    if GATHERED in vars(tensor):  # FSDP2 resizes its memory, which a lazy copy does not survive
+        copy = tensor.detach().clone()
+    elif compat.faking():
         copy = tensor.detach()
     else:
         try:
@@ -287,7 +295,7 @@ def _name_of(function: Any) -> str:
 
 
 def _by_bystander(args: Any, name: str) -> bool:
-    """Whether the caller is a part of PyTorch that leaves gradients as they are."""
+    """Whether the caller is a part of PyTorch or DeepSpeed that leaves gradients as they are."""
     frame: Any = sys._getframe(1)
     passing = (__name__, "torch._tensor", "torch.overrides", "torch._dynamo.eval_frame")
     while frame and frame.f_globals.get("__name__") in passing:

@@ -12,6 +12,8 @@ from acsolve.pytorch.fx.values import allocated
 from acsolve.pytorch.regions.compat import address
 
 PLAIN = (Tensor, nn.Parameter, FakeTensor)
+# Marks a weight that FSDP2 has gathered. Its value is the bytes that last of its gradient.
+GATHERED = "acsolve_gathered"
 
 
 class Storageless(Tensor):

@@ -20,7 +20,7 @@ from acsolve.pytorch.regions.backward import Edge
 from acsolve.pytorch.regions.deferred import held_by
 from acsolve.pytorch.regions.measurement import LOOSENESS, Measurement, Part
 from acsolve.pytorch.regions.meter import Guard, Meter
-from acsolve.pytorch.regions.storages import parts, storages
+from acsolve.pytorch.regions.storages import GATHERED, parts, storages
 
 # A storage, by a weak reference that also keeps its address from being used again. A weight goes
 # by its own identity, since many may lie in one storage.
@@ -282,6 +282,8 @@ class Trace:
 
 def gradient_bytes(tensor: Tensor) -> int:
     """Of a sharded tensor, this rank's part."""
+    if GATHERED in vars(tensor):
+        return int(vars(tensor)[GATHERED])
     return sum(allocated(x.numel() * x.itemsize, x.device) for x in parts([tensor]))
 
 

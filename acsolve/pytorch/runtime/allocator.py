@@ -33,6 +33,16 @@ def read(device: torch.device) -> Reading:
     )  # fmt: skip
 
 
+def own_pool(device: torch.device) -> tuple[int, int]:
+    """The bytes that are reserved for the current stream, and its largest free block."""
+    own = device.index, torch.cuda.current_stream(device).cuda_stream
+    segments = [x for x in torch.cuda.memory_snapshot() if (x["device"], x["stream"]) == own]
+    free = (
+        x["size"] for segment in segments for x in segment["blocks"] if x["state"] == "inactive"
+    )
+    return sum(x["total_size"] for x in segments), max(free, default=0)
+
+
 def ceiling(device: torch.device) -> int:
     """The most that the allocator could hold now, within the process's share of the card."""
     free, total = torch.cuda.mem_get_info(device)

@@ -138,8 +138,8 @@ class StepCall:
         given = tensors_among((args, kwargs))
         if attachment.source.has_no_slots or any(isinstance(x, Deferred) for x in given):
             return forward(*args, **kwargs)
+        self.account.room.before_block(block, self.account.tally)
         with self.trace.paused():
-            self.account.room.buffers = max(self.account.room.buffers, engines.buffer_bytes(block))
             why = ""
             if self.means is Means.TRACED and torch.is_grad_enabled():
                 result, why = self.regions.traced_block(block, forward, args, kwargs)

@@ -237,6 +237,12 @@ class Account:
             if not ledger.release(short, self.lowerable(device), self._host(device)):
                 if place and self.is_strict and short > margin:
                     raise Overflow(self.tally.bytes + need, place)
+                break
+        self._keep_reserved_within(need, device or self.device)
+
+    def _keep_reserved_within(self, need: int, device: torch.device) -> None:
+        while (over := self.room.excess_reserved(need, device)) > 0:
+            if not ledger_of(device).release(over, self.lowerable(device), self._host(device)):
                 return
 
     def before_op(self, name: str, need: Callable[[], int], device: torch.device) -> None:
@@ -288,6 +294,8 @@ class Account:
         counted = {call: not call.is_traced or self.lowers_traced for call in self._calls}
         calls, room = self.lowerable(), self.free() + self.tally.bytes - beside
         places = {call: place for place, call in enumerate(calls)}
+        # In a pipeline, backward passes come in forward's order, while later calls still wait.
+        later = [call for call in calls if call.keeper is not self]
         for reference, floor in self.needs:
             if (call := reference and reference()) is None and reference is not None:
                 continue
@@ -301,7 +309,8 @@ class Account:
                 )
                 - room
             ) + margin > 0:
-                if not ledger.release(over + margin, earlier, self._host()):
+                among = dict.fromkeys((*earlier, *later))
+                if not ledger.release(over + margin, among, self._host()):
                     most = max(most, over)
                     break
                 room = self.free() + self.tally.bytes - beside
@@ -346,8 +355,8 @@ class Account:
             self._prove_room(last + held - self.tally.bytes, self.device)
             if self.is_estimated:
                 self._leave(_BEFORE_REGIONS)
-        elif begun := [account for account in self.others() if account._in_backward]:
-            self.prepare_backward(max(account.gradients for account in begun))
+        elif others := self.others():
+            self.prepare_backward(max(x.gradients * x._in_backward for x in others))
 
     def _end_backward(self) -> None:
         self._in_backward, retained = False, False
@@ -368,6 +377,7 @@ class Account:
 
     def _prove_room(self, need: int, device: torch.device) -> None:
         """Holes between tensors count as free, and only the allocator knows if they are of use."""
+        self._keep_reserved_within(need, device)
         doubtful = _DOUBTFUL * self.room.ceiling(device)
         while self.margin(device) < need > self.free(device) - doubtful:
             try:

@@ -13,6 +13,7 @@ from acsolve.planning.report import overfull
 from acsolve.pytorch import compat
 from acsolve.pytorch.offload.link import link_to
 from acsolve.pytorch.runtime.available import free_bytes
+from acsolve.pytorch.runtime.engines import Sharding, require_supported
 from acsolve.pytorch.runtime.ladder import Rung
 from acsolve.pytorch.runtime.ledger import Account
 from acsolve.pytorch.runtime.planner import Refusal
@@ -40,11 +41,19 @@ class Limits:
         """Traced plans count on room for every gradient, so that one serves an accumulation."""
         limit, room = self.options.limit, self.room
         self._require_hooks()
+        if regions and regions.is_distributed:
+            require_supported(
+                self.holdings.weights, rung.means is Means.WHOLE, bool(regions.placement)
+            )
         if regions and (placement := regions.placement):
             if not room.accounts:
                 placement.prepare()
             self.holdings.place(placement.device, placement.on_host(), placement.window)
         account = Account(room, device := self.holdings.device(arguments), volume)
+        if regions and regions.is_distributed and limit.kind == "peak":
+            room.sharding = Sharding(regions.model, regions.blocks_found)
+            is_traced = rung.means is not Means.EAGER
+            room.buffers = room.sharding.buffers(is_traced, room.reads_allocator(device))
         if not compat.detect_fake_mode():
             account.open()
         account.cap, account.size = limit.size, limit.size
@@ -73,9 +82,11 @@ class Limits:
                     + resident.total
                     - account.reserved
                 )
-            if rung.means is Means.EAGER:
+            in_pools = bool(room.sharding) and room.counts_pools(device)
+            if rung.means is Means.EAGER or in_pools:
                 account.reserved -= gradients
-                after = resident.after + gradients
+                after = max(resident.after, room.buffers.at_the_end) + gradients * (not in_pools)
+                after = max(0, after - room.buffers.live * (not in_pools))  # those are gone by then
                 resident = replace(resident, gradients=resident.gradients - gradients, after=after)
             account.resident, account.cap = resident, (account.size or 0) - resident.total
         return account

@@ -114,10 +114,11 @@ class Regions:
 
     def find(self) -> None:
         """Attach to the model's regions, unless its modules are those that were found last time."""
+        # An engine may take a model over after `enable`, and leave its modules where they are.
+        self.is_distributed = self.is_distributed or engines.is_distributed(self.model)
         is_same = all(list(table.values()) == children for table, children in self._layout or ())
         if self._layout is not None and is_same and all(map(attach.is_attached, self.attachments)):
             return
-        self.is_distributed = engines.is_distributed(self.model)
         self._layout = []
         if self.blocks and isinstance(self.model, nn.Module):
             self.attachments = set(attach.attach_inside(self.model, self.blocks, self.entry))

@@ -11,7 +11,9 @@ from acsolve.core.budget import MIB, Limit
 from acsolve.core.step import Overhead
 from acsolve.planning.options import Offload
 from acsolve.pytorch.costs import workspaces
+from acsolve.pytorch.regions.storages import Tally
 from acsolve.pytorch.runtime import allocator
+from acsolve.pytorch.runtime.engines import Buffers, Sharding
 from acsolve.pytorch.runtime.host import Host
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 class Caution:
     """How far below its limit the runtime stays. A share is of the memory that there is."""
 
+    large: float = 0.005  # from this share on, a tensor may fit no hole that smaller ones have left
     # On a card, what fragmentation takes beside a step's tensors.
     pages: int = 48 * MIB
     holes: int = 64 * MIB  # a tensor may leave most of a page of 20 MiB unused, at either end
@@ -63,11 +66,11 @@ class Room:
         self.in_transit = 0  # the bytes of one call's tensors, on their way to or from the host
         self.accounts: weakref.WeakSet[Account] = weakref.WeakSet()  # that wait for a backward
         self.most_pending = 1  # that have ever waited together
-        self.buffers = 0  # the bytes that an engine such as FSDP needs around a block
+        self.sharding, self.buffers = Sharding(), Buffers()  # of FSDP2
         self.gaps: dict[tuple[torch.device, int], Gap] = {}  # by the number of calls that wait
         self._ceilings: dict[torch.device, int] = {}
         self._failures: dict[torch.device, int] = {}
-        self._raised = Counter[torch.device]()
+        self._raised, self._emptied = Counter[torch.device](), Counter[torch.device]()
         self._workspaces: dict[torch.device, int] = {}
 
     @property
@@ -88,6 +91,30 @@ class Room:
         """Whether the limit is on all that the device holds, and it can say what that is."""
         return self.limit.whole and device.type == "cuda" and torch.cuda.is_available()
 
+    def counts_pools(self, device: torch.device) -> bool:
+        """Under "auto" the allocator takes them back when it must, so they are only a margin."""
+        return device.type == "cuda" and self.asked is not None
+
+    def before_block(self, block: torch.nn.Module, tally: Tally) -> None:
+        self.sharding.before_block(block, tally, self.counts_pools(tally.device))
+
+    def excess_reserved(self, size: int, device: torch.device) -> int:
+        """By how much the allocator would pass a named limit, if it had to reserve `size` bytes.
+
+        It maps new pages for a tensor that fits no hole, so the holes are given back first.
+        """
+        if self.asked is None or size < CAUTION.large * self.asked:
+            return 0
+        bound = self.asked - size - self.buffers.pools - self.buffers.prefetched - CAUTION.pages
+        if not self.reads_allocator(device) or allocator.read(device).reserved <= bound:
+            return 0
+        reserved, largest_hole = allocator.own_pool(device)
+        if reserved <= bound or largest_hole >= size:
+            return 0
+        torch.cuda.empty_cache()
+        self._emptied[device] += 1
+        return allocator.own_pool(device)[0] - bound
+
     def refresh(self, device: torch.device) -> None:
         """Look at the card again, since anything may have taken or freed some of it."""
         if device.type != "cuda" or self.limit.kind != "peak":
@@ -102,7 +129,9 @@ class Room:
         over = self.asked is not None and reading.reserved > self.asked
         if over:
             torch.cuda.empty_cache()
-        if over or reading.failures > self._failures.get(device, reading.failures):
+        # Emptying the cache waits for the card, so a wider margin is cheaper than doing it often.
+        is_tight = self._emptied.pop(device, 0) > 1
+        if over or is_tight or reading.failures > self._failures.get(device, reading.failures):
             self._raised[device] += 1
         self._failures[device] = reading.failures
         self._ceilings[device] = min(allocator.ceiling(device), self.asked or 2**62)
@@ -113,7 +142,12 @@ class Room:
         return self._ceilings[device]
 
     def overhead(self, device: torch.device) -> Overhead:
-        """What a limit that the user names must cover, beside a step's tensors."""
+        """What a limit must cover, beside a step's tensors."""
+        own = self._of_allocator(device)
+        engine = self.buffers.live + self.buffers.pools * self.counts_pools(device)
+        return own._replace(fixed=own.fixed + engine)
+
+    def _of_allocator(self, device: torch.device) -> Overhead:
         if device.type != "cuda" or self.limit.kind != "peak" or self.is_auto:
             return Overhead()
         if not torch.cuda.is_available():
@@ -130,21 +164,16 @@ class Room:
     def margin(self, device: torch.device, cap: int) -> int:
         """The bytes that are left unused if they can be. Nothing is refused for want of them."""
         if not self.reads_allocator(device):
-            return (
-                self.buffers
-                + self.in_transit
-                + (int((1 - CAUTION.host) * cap) if self.is_auto else 0)
-            )
+            return self.in_transit + (int((1 - CAUTION.host) * cap) if self.is_auto else 0)
         share = min(
             CAUTION.margin * self.is_auto + self._raised[device] * CAUTION.margin_step,
             CAUTION.most_margin,
         )
         share += 0 if allocator.use_expandable_segments() else CAUTION.unexpandable
         return (
-            self.buffers
-            + self.in_transit
+            self.in_transit
             + int(share * self.ceiling(device))
-            + CAUTION.driver * self.is_auto
+            + (CAUTION.driver + self.buffers.pools) * self.is_auto
         )
 
     def outside(self, device: torch.device, pending: int, volume: int) -> int | None:

@@ -1,0 +1,34 @@
+"""One rank of eight, in a fake group, under limits that the allocator's own figures check."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import acsolve
+from experiments import card, engines
+
+GIB = 2**30
+SMALL = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 8192}
+SMALL |= {"num_hidden_layers": 8, "num_attention_heads": 16}
+
+
+@pytest.fixture(autouse=True)
+def group():
+    engines.join_fake_group()
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("setup", engines.SETUPS)
+def test_a_named_memory_holds_from_the_first_step_and_is_used(setup):
+    card.empty()
+    before = torch.cuda.memory_reserved()
+    memory = (12 if setup == "DDP" else 7) * GIB
+    found = engines.train(setup, SMALL, (4, 4096), memory=memory + before)
+    assert max(found.reserved) - before <= memory
+    assert max(found.reserved[1:]) - before >= 0.85 * memory and found.extra_cost > 0
+
+
+def test_what_fsdp2_itself_needs_is_refused_and_not_exceeded():
+    with pytest.raises(acsolve.BudgetError):
+        engines.train("FSDP2", SMALL, (1, 512), memory=torch.cuda.memory_reserved() + GIB)
