@@ -49,7 +49,8 @@ def fit(
     The step is not split into micro-batches, so `compile` may accept a larger batch.
     It raises `BudgetError` if even a size of 1 does not fit.
     """
-    request = compile(memory=memory, **{"backend": "auto"} | keywords)
+    keywords.setdefault("backend", "auto")
+    request = compile(memory=memory, **keywords)
     sizes = (most,) if callable(start) else (start, most)
     if not all(type(size) is int and size >= 1 for size in sizes):
         raise InputError(f"start={start!r} and most={most!r} must be whole numbers from 1")

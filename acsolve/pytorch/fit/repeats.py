@@ -156,4 +156,5 @@ def _kind(block: nn.Module, args: Any, kwargs: Any, tensors: list[Tensor]) -> Ha
         for module in block.modules()
     )
     layouts = ((x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors)
-    return torch.is_grad_enabled(), *kwargs, *others, *modules, *layouts
+    kind: tuple[Any, ...] = (torch.is_grad_enabled(), *kwargs, *others, *modules, *layouts)
+    return kind
