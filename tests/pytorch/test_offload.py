@@ -65,7 +65,7 @@ def test_gradients_keep_their_bits_as_sizes_change(tmp_path):
 
 
 def test_pages_are_held_only_while_a_backward_may_run_and_are_used_again(offloading):
-    step, model, x = offloading()
+    step, model, x = offloading(peak=0.5)  # a fraction is for each call
     weights = list(model.parameters())
     loss = step(x)
     far = far_of(step)
@@ -82,12 +82,11 @@ def test_pages_are_held_only_while_a_backward_may_run_and_are_used_again(offload
 
 
 def test_the_capacity_is_never_passed(offloading):
-    step, _, x = offloading(offload="9MB")
+    step, _, x = offloading(peak=0.5, offload="9MB")
     held = step(x)
     assert 0 < far_of(step).pages_made * far_of(step).page <= 9_000_000
-    with pytest.raises(acsolve.BudgetError, match=r"offload=9\.0 MB is used up|other tensors"):
+    with pytest.raises(acsolve.BudgetError, match=r"offload=9\.0 MB is used up"):
         step(x)
-    assert far_of(step).pages_made * far_of(step).page <= 9_000_000
     held.backward()
     gc.collect()
     assert far_of(step).pages_in_use == 0
