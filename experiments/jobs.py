@@ -202,7 +202,13 @@ def run(name: str, size: int, enabled: bool) -> Run:
 def compare(name: str, multiples: tuple[float, ...] = MULTIPLES) -> list[Run]:
     """Checkpointing's run, and then ours at each multiple of what it needed."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__spec__.name, "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        [
+            "experiments.card",
+            "acsolve.integrations.enabling",
+            "transformers.models.llama.modeling_llama",
+        ]
+    )
     with context.Pool(1, maxtasksperchild=1) as pool:
         theirs = pool.apply(run, (name, WHOLE_CARD, False))
         ours = [pool.apply(run, (name, int(x * theirs.reserved), True)) for x in multiples]

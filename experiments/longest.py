@@ -129,7 +129,13 @@ def predictions(job: Job, model: Any) -> list[str]:
 
 def main() -> None:
     rows, context = [], multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__spec__.name, "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        [
+            "experiments.card",
+            "acsolve.integrations.enabling",
+            "transformers.models.llama.modeling_llama",
+        ]
+    )
     page = (tables.RESULTS / "longest.md").read_text() if "--missing" in sys.argv else ""
     known = {tuple(x[:4]): x[4:] for x in (line[2:-2].split(" | ") for line in page.splitlines())}
     # A process for each row, or it would start among the segments that the last one left.

@@ -149,7 +149,9 @@ def _alone(step: StepGraph, graph: Candidates, aim: int | None, solve: Solve) ->
         if plan.found:
             return plan
         # The lowest plan's code is then counted, so that a refusal names a peak that can be met.
-        return low if (low := one_graph.lowest(graph.variants, solve)).found else plan
+        low = one_graph.lowest(graph.variants, solve)
+        is_proved = plan.solution.status is Status.INFEASIBLE
+        return replace(low, is_beyond_limit=is_proved) if low.found else plan
     return one_graph.lowest(graph.variants, solve)
 
 

@@ -23,6 +23,7 @@ class Plan:
     share: Share | None = None  # what it was made to fit; None if it is as low as can be
     least_cost: float = 0.0  # of any plan of any variant, within the user's limit
     is_run_again: bool = False  # it holds only its inputs, and backward first runs all of forward
+    is_beyond_limit: bool = False  # it stands in, since a solver proved that no plan fits
     compiled: Run | None = None  # what a compiler's code for it does with memory
     declined: tuple[str, ...] = ()  # the splits that were looked for and not found, and why
 

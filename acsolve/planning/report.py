@@ -139,7 +139,8 @@ def _over(report: StepReport, used: int, place: str) -> StepReport:
     )
     where = f", at {place}" * (limit.kind == "peak")
     reason = f"no plan was found within {limit}{room}: the lowest is {exact}{where}"
-    return replace(report, status=Status.UNKNOWN, lowest_bytes=used, peak_op=place, reason=reason)
+    status = Status.INFEASIBLE if any(x.is_beyond_limit for x in report.plans) else Status.UNKNOWN
+    return replace(report, status=status, lowest_bytes=used, peak_op=place, reason=reason)
 
 
 def peak_parts(step: Unrolled) -> tuple[tuple[str, int], ...]:

@@ -16,8 +16,8 @@ from torch import Tensor
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.costs.models import Cost
 from acsolve.pytorch.regions import compat
-from acsolve.pytorch.regions.calls import Slot
 from acsolve.pytorch.regions.meter import Meter, Peak, Ran
+from acsolve.pytorch.regions.slots import Slot
 from acsolve.pytorch.regions.storages import parts, storages
 
 Edge = tuple[Any, int]  # an autograd node, and the place of one of the gradients that it takes

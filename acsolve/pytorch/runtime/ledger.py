@@ -312,6 +312,8 @@ class Account:
                 among = dict.fromkeys((*earlier, *later))
                 if not ledger.release(over + margin, among, self._host()):
                     most = max(most, over)
+                    if call and call.depth and call.price() is not None:
+                        call.lower_fully()  # a level between the ends takes more in backward
                     break
                 room = self.free() + self.tally.bytes - beside
         self._room_in_backward = room - margin + self.room.in_transit

@@ -14,8 +14,9 @@ from acsolve.planning.step_plan import StepPlan
 from acsolve.planning.variants import Variant
 from acsolve.pytorch.executors.eager.region import Profile
 from acsolve.pytorch.fx.values import Sizes
-from acsolve.pytorch.regions.calls import Level, RegionCall
+from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.measurement import LOOSENESS
+from acsolve.pytorch.regions.slots import Level
 from acsolve.pytorch.regions.trace import EagerCode, Gradient, Traced
 from acsolve.pytorch.runtime.ledger import Account, Need
 from acsolve.pytorch.runtime.placement import Demand

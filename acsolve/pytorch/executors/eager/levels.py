@@ -9,8 +9,8 @@ from acsolve.core.budget import Limit
 from acsolve.core.graph import Buffer, Graph, Op
 from acsolve.planning.solving import Solve
 from acsolve.pytorch.executors.eager.record import Record
-from acsolve.pytorch.regions.calls import Form, Level
 from acsolve.pytorch.regions.measurement import Part
+from acsolve.pytorch.regions.slots import Form, Level
 from acsolve.solvers import flow
 
 _MOST_LEVELS = 12

@@ -21,11 +21,12 @@ from acsolve.pytorch.executors.eager.levels import Levels
 from acsolve.pytorch.executors.eager.record import Collective, Recorder, Watcher
 from acsolve.pytorch.executors.eager.replay import Following, Shortcut, Whole
 from acsolve.pytorch.regions import backward, compat
-from acsolve.pytorch.regions.calls import Diverged, Form, Level, RegionCall, Slot
+from acsolve.pytorch.regions.calls import Diverged, RegionCall
 from acsolve.pytorch.regions.checksums import checksum, differing
 from acsolve.pytorch.regions.measurement import LOOSENESS, Measurement, Part
 from acsolve.pytorch.regions.meter import Guard, Mode
 from acsolve.pytorch.regions.signature import Signature, tensors_among
+from acsolve.pytorch.regions.slots import Form, Level, Slot
 from acsolve.pytorch.regions.storages import storages, storages_on
 from acsolve.pytorch.regions.trace import gradient_bytes
 
