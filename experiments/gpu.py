@@ -91,8 +91,8 @@ HEADER = (
 )
 METHOD = f"""\
 The model has {{layers}} layers and {{parameters:.2f}} billion bfloat16 parameters. Each contest
-names its batch and length, and has [a rival](../docs/rivals.md) and acsolve, whose cap is what
-that rival reserved. The `_eager` rivals and the default `enable` are not compiled. Sizes are
+names its batch and length, and has [a rival](../docs/sweeps.md#rivals) and acsolve, whose cap is
+what that rival reserved. The `_eager` rivals and the default `enable` are not compiled. Sizes are
 above the weights and inputs, and from an empty cache. In `memory`, a step includes one of fused
 AdamW, whose state counts, and acsolve is given the cap with the weights and inputs added. Steps
 compile side by side, and then take turns for {ROUNDS} rounds. A time is the median, ± half the

@@ -76,10 +76,10 @@ HEADER = (
 METHOD = f"""\
 ## Method
 
-Each row is two trials of the runner, on one thread: [a rival](../docs/rivals.md), and acsolve
-with default options and the rival's measured peak as `peak`. Rivals whose names end in `_eager`
-are not compiled. The others and acsolve are on `aot_eager`, except in the case `inductor`. That
-case has few rows, because each compile on Inductor takes up to a minute of this machine.
+Each row is two trials of the runner, on one thread: [a rival](../docs/sweeps.md#rivals), and
+acsolve with default options and the rival's measured peak as `peak`. Rivals whose names end in
+`_eager` are not compiled. The others and acsolve are on `aot_eager`, except in the case `inductor`.
+That case has few rows, because each compile on Inductor takes up to a minute of this machine.
 
 Every rival has a row. One marked * is beaten by another of its case on both peak and FLOPs, so
 it is an easy mark. Our figure is bold where we lose.

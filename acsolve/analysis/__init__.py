@@ -1,4 +1,8 @@
-"""Questions about a graph or a plan. Every answer is the same under any hash seed."""
+"""Questions about a graph or a plan. Every answer is the same under any hash seed.
+
+A node is an op, an input or a parameter, by name. The candidates are the costly ops that a knapsack
+solver chooses among.
+"""
 
 from acsolve.analysis.costly import candidate_memory, candidate_runtime, candidates
 from acsolve.analysis.networks import candidate_graph, dependency_graph, full_graph, reduced_graph

@@ -15,6 +15,8 @@ Fate = Literal["saved", "recomputed", "pinned"]
 
 @dataclass(frozen=True)
 class Decision:
+    """What a plan does with one op, and why."""
+
     op: int
     fate: Fate
     size: int  # the bytes that are saved of its results; for a recomputed op, that it writes

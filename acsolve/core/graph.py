@@ -20,7 +20,7 @@ class Buffer:
     """One storage. Views of it are not buffers."""
 
     name: str
-    size: int
+    size: int  # in bytes
     # Inputs and parameters exist before the step: no op writes them and no budget counts them.
     kind: Literal["activation", "input", "parameter"] = "activation"
     # The caller holds it (a gradient, a returned value), so its first copy lives to the end.
@@ -33,14 +33,14 @@ class Buffer:
 class Op:
     """One kernel. `reads` and `writes` index the graph's buffers, and `after` its ops."""
 
-    name: str
+    name: str  # it need not be unique
     reads: tuple[int, ...] = ()
-    writes: tuple[int, ...] = ()
-    cost: int = 0
+    writes: tuple[int, ...] = ()  # each execution writes a fresh copy of all of them
+    cost: int = 0  # in the units of the graph's cost model: nanoseconds for a roofline
     scratch: int = 0  # bytes held only while it runs
     pinned: str = ""  # why it must run exactly once; empty if it may run again
     after: tuple[int, ...] = ()  # ops whose first execution must precede this op's first
-    flops: int = 0
+    flops: int = 0  # for reports, and to tell the costly ops from the cheap ones
     target: str = ""  # for display, like `module` and `source`
     module: str = ""
     source: str = ""
@@ -80,16 +80,19 @@ class Graph:
     A `partial` graph comes from a trace that gives only a knapsack and a topology. Only its
     candidates have a size and a cost, and its last op reads them all, so `simulate` scores a
     choice exactly as the knapsack does. Its peak means nothing.
+
+    It raises `InputError` for an index that does not exist, a negative size or cost, an activation
+    that is not written exactly once, or an op that comes before one that it needs.
     """
 
     ops: tuple[Op, ...]
     buffers: tuple[Buffer, ...]
-    boundary: int | None = None
+    boundary: int | None = None  # a graph with none takes only a peak
     name: str = "graph"
-    cost_model: str = ""
+    cost_model: str = ""  # for display, like `name`
     budget_range: tuple[int, int] | None = None  # the saved bytes that budgets 0 and 1 stand for
     partial: str = ""  # what is missing, when only the knapsack solvers can work
-    recorded: Recorded | None = field(default=None, compare=False)
+    recorded: Recorded | None = field(default=None, compare=False)  # the plan of its trace
     link: Link | None = None  # over which saved buffers may be offloaded
 
     def __post_init__(self) -> None:

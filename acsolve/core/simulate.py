@@ -20,14 +20,16 @@ class Lifetime(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
-    cost: int
+    """The figures of one schedule. A step is a place in it."""
+
+    cost: int  # the sum over all executions
     extra_cost: float  # as a fraction of the cost with no recomputation
     saved: frozenset[int]  # buffers written before the boundary and read after it
     saved_bytes: int
     peak_bytes: int
-    peak_step: int
+    peak_step: int  # the step at which `memory` is largest
     memory: tuple[int, ...]  # bytes alive at each step: the op's inputs, outputs and scratch too
-    lifetimes: tuple[Lifetime, ...]
+    lifetimes: tuple[Lifetime, ...]  # one for each copy of a buffer
 
 
 class Idle(NamedTuple):

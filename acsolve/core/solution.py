@@ -10,6 +10,8 @@ from acsolve.core.schedule import Schedule
 
 
 class Status(StrEnum):
+    """What a solver found, and what it proved."""
+
     OPTIMAL = "optimal"  # proved, within the scope
     FEASIBLE = "feasible"
     INFEASIBLE = "infeasible"  # proved, within the scope

@@ -41,6 +41,7 @@ def names() -> list[str]:
 
 @lru_cache(maxsize=2)
 def graph(name: str) -> Graph:
+    """The corpus's graph of that name."""
     return load(graph_path(_known(name)))
 
 

@@ -2,6 +2,9 @@
 
 Each line is one instruction in JSON. As in the authors' simulator, every op is pure: one that
 changes a tensor in place writes a new buffer of the same size. Views take no memory.
+
+Constants are outside the peak, and what is never released is kept. A view's time goes to the next
+op. The first op after `BACKWARD` is the boundary.
 """
 
 import re

@@ -26,6 +26,8 @@ def rebuild(graph: Graph, schedule: Sequence[int] | None = None) -> fx.Graph:
 
     Inputs, parameters and tangents are placeholders, and results and gradients the output. Each
     node has a meta tensor as `meta["val"]`, and each op's node has its `Op` as `meta["op"]`.
+
+    A graph does not store its ops' other arguments, so the nodes are only stand-ins.
     """
     schedule = plain_schedule(graph) if schedule is None else schedule
     simulate(graph, schedule)

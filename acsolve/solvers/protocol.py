@@ -25,8 +25,8 @@ class Problem:
     """
 
     graph: Graph
-    kind: Kind
-    limit: int
+    kind: Kind  # one of the solver's `limits`
+    limit: int  # in bytes
     effort: float = 1.0  # scales a deterministic amount of work
     time_limit: float | None = None  # wall-clock seconds, all of which a solver may use
     quick: bool = False  # a training job is waiting, so skip what gains only a little
@@ -40,11 +40,11 @@ class Problem:
 class Answer:
     """With no plan that fits, `schedule` may hold the nearest miss, which errors then name."""
 
-    status: Status
+    status: Status  # `optimal` or `infeasible` only with a proof
     schedule: Schedule | None = None
     scope: str = ""  # the class of schedules that `optimal` or `infeasible` is proved for
     bound: int = 0  # no schedule in the scope that fits has less extra cost, in the graph's units
-    reason: str = ""
+    reason: str = ""  # why there is no plan
     transfers: Transfers = ()  # beside the schedule, if the graph has a link
 
 

@@ -17,6 +17,7 @@ GROUP = "acsolve.solvers"
 
 
 def names() -> list[str]:
+    """The names of the built-in solvers and the installed plugins."""
     return sorted({*_builtin_names(), *entry_points(group=GROUP).names})
 
 

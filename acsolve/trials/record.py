@@ -27,6 +27,8 @@ class Outcome(StrEnum):
 
 
 class Predicted(Struct, frozen=True):
+    """The simulator's figures for the plan. Extras are fractions of the step."""
+
     peak_bytes: int | None = None
     saved_bytes: int | None = None
     extra_cost: float | None = None
@@ -49,14 +51,16 @@ class Predicted(Struct, frozen=True):
 
 
 class Measured(Struct, frozen=True):
+    """The figures of a real step."""
+
     peak_bytes: int | None = None
-    reserved_bytes: int | None = None
+    reserved_bytes: int | None = None  # on CUDA
     saved_bytes: int | None = None
-    flops: int | None = None
+    flops: int | None = None  # of matrix products, convolutions and attention
     extra_flops: float | None = None  # over eager's
     step_seconds: float | None = None  # a median, and its spread the interquartile range
     step_spread: float | None = None
-    cpu_seconds: float | None = None
+    cpu_seconds: float | None = None  # the same in processor time
     cpu_spread: float | None = None
     gradient_error: float | None = None  # of the worst tensor
     gradients_match: bool | None = None
@@ -75,6 +79,8 @@ class Reference(Struct, frozen=True):
 
 
 class StoredPlan(Struct, frozen=True):
+    """The plan of one of the step's graphs."""
+
     graph: str  # a graph file, relative to the record
     schedule: tuple[int, ...] | None
     notes: tuple[str, ...] = ()
@@ -93,31 +99,34 @@ class Hardware(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True, kw_only=True):
+    """A trial's JSON file. A figure that was not found or not measured is null."""
+
     kind: str = FORMAT_NAME
     format: int = FORMAT_VERSION
-    model: str
+    model: str  # a label, like `solver` and `limit`
     solver: str
     limit: str = ""
-    status: str
-    scope: str = ""
-    reason: str = ""
-    ops: int | None = None
+    status: str  # a solver's, `measured` for a rival, or `crashed`, `out_of_memory` or `timeout`
+    scope: str = ""  # what a proof covers
+    reason: str = ""  # why something is missing
+    ops: int | None = None  # of the step's graphs together
     parameter_bytes: int | None = None
     cost_model: str = ""
     capture_seconds: float | None = None
-    solve_seconds: float | None = None
-    solve_cpu_seconds: float | None = None
-    compile_seconds: float | None = None
+    solve_seconds: float | None = None  # wall time, like the others
+    solve_cpu_seconds: float | None = None  # processor time
+    compile_seconds: float | None = None  # the warm-up, less its steps
     predicted: Predicted = Predicted()
     measured: Measured = Measured()
-    references: tuple[Reference, ...] = ()
-    config: dict[str, Any] = {}
+    references: tuple[Reference, ...] = ()  # the rivals that were measured beside the plan
+    config: dict[str, Any] = {}  # all of its keys
     versions: dict[str, str] = {}
     hardware: Hardware = Hardware()
     finished: str = ""
     traceback: str = ""
     plans: tuple[StoredPlan, ...] = ()
-    method: int = 1  # the version of the way in which it was measured
+    # The way of measuring, now 2. In 1, FLOPs included the products that checkpointing aborts.
+    method: int = 1
     gradient_reference: str = ""  # the run that `measured.gradient_error` compares with
     graph_digest: str = ""  # of a stored graph, since its file may change between two sweeps
 

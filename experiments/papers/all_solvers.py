@@ -70,7 +70,8 @@ def run(config: Config) -> bool:
         f"no recomputation, at effort 1{lowered}. "
         "Costs and peaks are predictions, by the CPU roofline and `simulate`. The bound holds for "
         "all schedules, and the gap is in percentage points of the step. `optimal` holds within "
-        "the [solver's own class of schedules](../docs/papers.md). Times are processor time, and "
+        "the [solver's own class of schedules](../docs/sweeps.md#published-methods). "
+        "Times are processor time, and "
         "include the bound. A solver for `budget` meets the cap through a search over budgets."
     )
     title, made_by = "Every solver on the same graphs", "python -m experiments.papers.all_solvers"

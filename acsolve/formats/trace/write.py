@@ -1,4 +1,8 @@
-"""Write a plan as `min_cut_information`, under PyTorch's keys, for the tools that read those."""
+"""Write a plan as `min_cut_information`, under PyTorch's keys, for the tools that read those.
+
+Views are not among the nodes, and a candidate is saved if the plan runs it only once. The further
+key `acsolve` holds a graph file with the whole schedule, which PyTorch's keys cannot express.
+"""
 
 import json
 import re

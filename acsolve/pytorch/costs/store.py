@@ -1,4 +1,9 @@
-"""Kernels' measured figures, kept on disk for each device, PyTorch version and thread count."""
+"""Kernels' measured figures, kept on disk for each device, PyTorch version and thread count.
+
+A file is JSON with `format`, `setting` and `figures`, from a kernel's signature to nanoseconds or
+bytes. A timing's key starts with `in turns: `; one without that was of a warm cache, and is
+measured again, as are the figures of a file that cannot be read.
+"""
 
 import contextlib
 import hashlib

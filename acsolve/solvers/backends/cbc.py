@@ -1,4 +1,8 @@
-"""COIN-OR's CBC, through PuLP. It works in floating point, so it gets only small coefficients."""
+"""COIN-OR's CBC, through PuLP. It works in floating point, so it gets only small coefficients.
+
+A constraint with large ones is split into 12-bit digits with integer carries, and each answer is
+checked in integers.
+"""
 
 import subprocess
 from collections.abc import Sequence

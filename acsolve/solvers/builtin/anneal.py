@@ -1,4 +1,17 @@
-"""Simulated annealing over schedules, with reordering and repeated recomputation."""
+"""Simulated annealing over schedules, with reordering and repeated recomputation.
+
+The work grows as ops^0.8, and more `effort` pays mostly near the lowest peak. There, plans from
+different seeds can differ by several percent of the step. With a `time_limit` it makes longer and
+longer attempts, and keeps the best.
+
+- `peak="min"` gives the lowest peak found, and then the least cost at that peak. It is not proved
+  lowest, and its last few bytes can cost much recomputation.
+- If no plan fits, it names the lowest peak found. Without a `time_limit`, that is met as a cap.
+- The first call after an install compiles the search with numba, outside the `time_limit`. The code
+  is cached beside the package, or in `NUMBA_CACHE_DIR`.
+- A schedule has room for about 12 executions of each op, on average. Costs are compared to about
+  one part in 16,000 of the mean op's, and sizes are exact up to 2^49 bytes in all.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

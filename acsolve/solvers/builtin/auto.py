@@ -1,4 +1,14 @@
-"""The default: `milp` for a budget, and for a peak the best of `anneal` and others, polished."""
+"""The default: `milp` for a budget, and for a peak the best of `anneal` and others, polished.
+
+For a peak, `mincut` and then the knapsacks also run if a choice of saved tensors comes close to the
+annealed plan, and the chain solvers if the graph is a chain of thin layers. Those are estimates: a
+solver that is left out could have won. Under a `time_limit` it first gets a plan from `chen`,
+`revolve` or `mincut`, in case `anneal` finds none in time. A partial graph goes to `dp`.
+
+It then anneals under three more seeds, and polishes the best plan with `checkmate`'s program, for
+graphs of up to 4,000 ops. That takes seconds and gains little, so a training job does it only with
+an `effort` above 1 or a `time_limit`.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace

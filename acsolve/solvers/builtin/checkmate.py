@@ -1,4 +1,16 @@
-"""Checkmate (Jain et al., 2020): which ops run again and which buffers are held, in each stage."""
+"""Checkmate (Jain et al., 2020): which ops run again and which buffers are held, in each stage.
+
+"milp" is optimal among schedules in stages, and "rounding" is a heuristic. `effort` scales the size
+of the programs and the nodes of branch and bound. It differs from the paper in these ways:
+
+- The whole program is very large, so it is solved in rounds, each of which also limits memory where
+  the last solution was over. Each is a relaxation, so a solution that fits is optimal.
+- Liveness is stated directly, in place of the FREE variables. The integer solutions are the same.
+- HiGHS and CP-SAT replace Gurobi. Floating point gives wrong optima on exact bytes, so HiGHS gets
+  rounded figures, and CP-SAT settles in integers what that leaves open.
+- "rounding" tries five thresholds, and plans for up to 30% below the limit until a plan fits. A
+  fixed margin wastes memory at loose limits, and misses tight ones.
+"""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar

@@ -1,4 +1,8 @@
-"""Chen, Xu, Zhang and Guestrin (2016): hold the input of each segment, and run it once more."""
+"""Chen, Xu, Zhang and Guestrin (2016): hold the input of each segment, and run it once more.
+
+The paper seeks the lowest peak, but a limit asks for the cheapest plan that fits. So "greedy" tries
+a wider range of thresholds on a segment's bytes, whose number `effort` scales.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""The knapsack by dynamic programming, exact in bytes."""
+"""The knapsack by dynamic programming, exact in bytes.
+
+At effort 1 it may fill 2^32 cells, or keep 2^26 (weight, value) pairs, in about 0.5 GB. Beyond that
+it solves each half of the items and joins them, or else keeps only the most promising pairs, and
+says `feasible` unless it has a proof.
+"""
 
 from dataclasses import dataclass
 

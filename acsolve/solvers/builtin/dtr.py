@@ -1,4 +1,18 @@
-"""Dynamic Tensor Rematerialization (Kirisame et al., 2021), with the heuristics of its paper."""
+"""Dynamic Tensor Rematerialization (Kirisame et al., 2021), with the heuristics of its paper.
+
+The paper evicts while the model runs. Here the run is simulated, and its ops become the schedule.
+The buffer with the lowest score goes. Its staleness is the time since its last use, and its evicted
+neighbourhood is the evicted buffers that recomputing it would bring back, or that would need it.
+
+- `full`: the cost of the buffer and that neighbourhood / (size · staleness).
+- `union_find`: the same, with the neighbourhood approximated by undirected components.
+- `local`: its own cost / (size · staleness).
+- `neighbourhood`, `msps`: its cost with that neighbourhood's, or its evicted ancestors', / size.
+- `lru`, `size`: 1 / staleness, and 1 / size.
+
+Gradients and the results of pinned ops are never evicted. One that is larger than its last reader's
+results is freed after that op, and those are held in its place: the paper's banishing.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,7 +28,7 @@ from acsolve.solvers.protocol import Answer, Problem, check_choice
 
 @dataclass(frozen=True)
 class Dtr:
-    """Dynamic Tensor Rematerialization: evict when memory is full, and recompute on demand.
+    """Evicts when memory is full, and recomputes on demand.
 
     heuristic: what to evict: full, union_find, local, neighbourhood, msps, lru, size or random.
     seed: for the random heuristic.

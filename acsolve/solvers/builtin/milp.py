@@ -1,4 +1,8 @@
-"""The cheapest choice of saved tensors, exactly, as an integer program over the joint graph."""
+"""The cheapest choice of saved tensors, exactly, as an integer program over the joint graph.
+
+At effort 1, each search gets 30 of CP-SAT's deterministic seconds, or 50,000 of CBC's nodes. Both
+back ends are exact in bytes, and CP-SAT is the faster on large graphs.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,10 @@
-"""Minimum cuts of the joint graph, with a search on the price of a byte that meets the budget."""
+"""Minimum cuts of the joint graph, with a search on the price of a byte that meets the budget.
+
+Given a price for a byte, one maximum flow finds the choice of saved tensors with the lowest sum of
+recomputed cost and priced bytes. That is a corner of the convex frontier. The line between the two
+corners around the budget is the lower bound. The plan starts from the corner that fits, and spends
+the rest of the budget on tensors that the other one saves.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

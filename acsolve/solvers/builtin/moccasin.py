@@ -1,4 +1,12 @@
-"""Moccasin (Bartan et al., 2023): retention intervals under a cumulative constraint, on CP-SAT."""
+"""Moccasin (Bartan et al., 2023): retention intervals under a cumulative constraint, on CP-SAT.
+
+It is optimal among the schedules in stages that run no op more than `executions` times. `effort`
+scales CP-SAT's deterministic time, and the local search.
+
+The paper has no local search, but on a dense graph of 250 ops CP-SAT alone often finds no plan in
+half a minute. On the largest graphs the plan is mostly the local search's. Precedence is stated
+with Booleans, not a reservoir constraint, and CP-SAT runs on one core, so that plans repeat.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,9 @@
-"""A greedy offloader, after the `cpu_offload` pass of torchtitan's graph trainer."""
+"""A greedy offloader, after the `cpu_offload` pass of torchtitan's graph trainer.
+
+It sends saved buffers of 4 KiB or more, but none of the last layer. A layer is a numbered module.
+torchtitan takes a budget for the host, so to meet a peak this tries up to 64 of those, with no
+recomputation and with torchtitan's selective checkpointing.
+"""
 
 import re
 from collections.abc import Iterator

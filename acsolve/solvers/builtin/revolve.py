@@ -1,4 +1,8 @@
-"""Revolve (Griewank and Walther, 2000): binomial checkpointing, which takes all layers as equal."""
+"""Revolve (Griewank and Walther, 2000): binomial checkpointing, which takes all layers as equal.
+
+Among plans that hold so many inputs it is optimal if the layers cost the same, and otherwise it
+says `feasible`. It tries no schedule of more than a million ops.
+"""
 
 from dataclasses import dataclass
 from itertools import count, pairwise

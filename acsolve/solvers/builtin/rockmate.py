@@ -1,4 +1,8 @@
-"""Rockmate (Zhao et al., 2023): Checkmate inside each block of a chain, and Rotor across them."""
+"""Rockmate (Zhao et al., 2023): Checkmate inside each block of a chain, and Rotor across them.
+
+A heuristic. Each option saves part of what a block's backward reads, and recomputes the rest during
+that backward. Identical blocks are solved once. With a `time_limit`, the options get half of it.
+"""
 
 from collections import Counter
 from contextlib import suppress

@@ -1,4 +1,12 @@
-"""Rotor (Beaumont et al.): the best memory-persistent plan for a chain of uneven layers."""
+"""Rotor (Beaumont et al.): the best memory-persistent plan for a chain of uneven layers.
+
+A layer's tape is what its backward reads from forward. The plan is optimal by a count of memory
+that can be a little high, since side inputs count for as long as any plan might read them.
+
+The paper's table has 500 rounded amounts of memory, and this one has lists of exact peaks and
+costs. `effort`, up to 4, scales their length and the number of layers, which is 160 at effort 1.
+Further layers are joined to their neighbours. If a list was shortened, the status is `feasible`.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable

@@ -3,6 +3,10 @@
 At each op that is over the limit, it frees the live results of the earlier op that saves the most
 bytes, and runs that op again just before they are next read. The op's inputs must live until then,
 which counts against the saving. What an op costs plays no part.
+
+It repeats one op at a time, as XLA does for a GPU, so it cannot reach low peaks. Unlike XLA, it
+neither compresses nor offloads, and puts a repeat just before its reader. Keeping an input alive
+adds memory at ops that are already passed, so it goes through the schedule again, up to four times.
 """
 
 import heapq

@@ -26,6 +26,8 @@ _LARGEST = 2**480  # so that ratios and products of two amounts are still floats
 
 @dataclass(frozen=True)
 class Choice:
+    """The answer to a knapsack."""
+
     status: Status  # `optimal` if that is proved, and else `feasible`
     chosen: tuple[int, ...]  # indices, rising
     value: Number

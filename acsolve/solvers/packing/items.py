@@ -50,6 +50,8 @@ class Items:
 
 
 class Packing(NamedTuple):
+    """What `KnapsackSolver.pack` returns."""
+
     chosen: Picks
     proved: bool  # that no other choice has more value
 

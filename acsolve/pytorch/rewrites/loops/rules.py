@@ -2,6 +2,17 @@
 
 A rule labels dimensions as einsum does. Dimensions with the same label can be cut into chunks
 together; one labelled None cannot be cut. To support another op, add a rule or add its name to one.
+
+Ops with PyTorch's `pointwise` tag need none. This rule lets an op be cut along all but its `dim`:
+
+    @rule("cumprod")
+    def _cumulative(node: Node) -> Axes:
+        labels = _all_but(node, arguments(node)["dim"])
+        return Axes([(operand, labels) for operand in tensor_inputs(node)], labels)
+
+If the kernel ignores an argument's strides, as many backward kernels do, list that in
+`assumed_orders`. Then add a loss that uses the op to `tests/pytorch/rewrites/losses.py`: the tests
+compare it with eager, and its measured peak with the plan's.
 """
 
 from collections.abc import Callable, Hashable, Sequence
