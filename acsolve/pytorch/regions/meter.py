@@ -84,6 +84,8 @@ class Mode(torch_compat.TorchDispatchMode):
     ) -> Any:
         self.has_run = True
         if types and not all(kind in PLAIN for kind in types):
+            if any(kind.__name__ == "FunctionalTensor" for kind in types):
+                return func(*args, **(kwargs or {}))  # DDP compiles its graphs under this mode
             sharded = (x for x in tensors(args) if hasattr(x, "device_mesh"))
             self.shards = self.shards | {
                 tuple(x.shape): torch_compat.local_part(x).shape for x in sharded
