@@ -48,7 +48,8 @@ def observe(step, model, x):
         with profile() as session:
             step(x).backward()
     events = sorted(session.events(), key=lambda event: event.time_range.start)
-    calls = [(e.name, e.input_shapes) for e in events if e.name.startswith("c10d::")]
+    # What the back end ran: under a dispatch mode, the profiler lists each c10d op twice.
+    calls = [(e.name, e.input_shapes) for e in events if e.name.startswith("gloo:")]
     return gradients_of(model), calls
 
 
@@ -96,7 +97,7 @@ def main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     original, x = tower(rows=1024, dropout=0.1)
     cap = peak_of(original, original, x) * 6 // 10
-    x = x[: 1024 - 400 * rank].clone()
+    x = x[: 1024 - 200 * rank].clone()
     cases = {
         "compiled ddp": (ddp, lambda model: planned(ddp(model), peak=cap)),
         "ddp of compiled": (ddp, lambda model: ddp(planned(model, budget=0.3))),
