@@ -36,12 +36,12 @@ class Job(NamedTuple):
 
 JOBS = [
     *(Job(CHECKPOINTING, n) for n in (24_576, 28_672)),
-    *(Job(OFFLOADING, n) for n in (28_672, 32_768)),
+    *(Job(OFFLOADING, n) for n in (24_576, 28_672)),
     *(Job(DEFAULT, n) for n in (28_672, 131_072, 327_680)),
     Job(OFFLOAD, 1_048_576),
     *(Job(FSDP2, n, 12) for n in (4096, 8192)),
     *(Job(STREAMED, n, 12) for n in (4096, 16_384)),
-    *(Job(FSDP2, n, 24, "70B") for n in (8192, 16_384)),
+    *(Job(FSDP2, n, 24, "70B") for n in (4096, 8192)),
     *(Job(STREAMED, n, 24, "70B") for n in (4096, 8192)),
 ]
 HEADER = (
