@@ -141,7 +141,7 @@ def test_a_call_that_bypasses_the_model_is_planned_or_said_at_once():
         with pytest.raises(acsolve.BudgetError):
             bypass(TOKENS)
 
-    blockless = acsolve.enable(nn.Sequential(nn.Linear(4, 8), nn.Tanh()), peak=CAP)
+    blockless = acsolve.enable(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), peak=CAP)
     with pytest.warns(acsolve.PlanWarning, match="no plan and no limit"):
         blockless.forward(torch.ones(4))
 

@@ -35,7 +35,7 @@ def trained(model, steps=20):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_streamed_weights_train_to_eagers_bits(tied):
-    model = acsolve.enable(llama(tied), device="cpu", memory="3.5MB")
+    model = acsolve.enable(llama(tied), device="cpu", memory="3.5MB", chunk=False)
     torch.testing.assert_close(trained(model), trained(llama(tied)), rtol=0, atol=0)
     assert report(model).streamed_bytes > 0
 

@@ -63,22 +63,14 @@ class History:
 
     def as_it_is(self, signature: Signature) -> tuple[int, int] | None:
         """The free bytes with which a call may run unplanned, and those that it should take."""
-        return min(
-            (
-                (
-                    x.plain
-                    * (
-                        _AMPLE
-                        if x.signature.covers(signature) and not x.varies
-                        else _AMPLE_IF_UNSURE
-                    ),
-                    x.plain,
-                )
-                for x in self._fitted
-                if x.plain is not None and x.signature.holds(signature)
-            ),
-            default=None,
-        )
+        found = []
+        for known, _, _, plain, varies in self._fitted:
+            if plain is not None and known.kind == signature.kind:
+                ratios = (a / max(b, 1) for a, b in zip(signature.sizes, known.sizes, strict=True))
+                need = int(plain * max((1, *ratios)) ** 3)  # attention's scores grow so, at worst
+                is_sure = known.covers(signature) and not varies
+                found.append((need * (_AMPLE if is_sure else _AMPLE_IF_UNSURE), need))
+        return min(found, default=None)
 
     def is_sure_to_fit(self, signature: Signature, rung: Rung) -> bool:
         like = (x for x in self._fitted if x.rung == rung and x.signature.covers(signature))
