@@ -11,6 +11,7 @@ from acsolve import Buffer, Graph, Link, Op, simulate, solve
 from acsolve.core.budget import Limit
 from acsolve.core.step import Call, Ports, Shared, StepGraph
 from acsolve.planning.assignment import Candidates, assign, cap_of
+from acsolve.planning.one_graph import LOOP
 from acsolve.planning.options import Options
 from acsolve.planning.report import assess
 from acsolve.planning.solving import CachedSolver
@@ -112,7 +113,8 @@ def test_a_micro_batch_is_planned_again_when_its_loop_takes_a_little_more_than_i
             large = tuple(replace(buffer, size=64 * buffer.size) for buffer in graph.buffers)
             return replace(graph, buffers=large), ports
         run = simulate(tower(8)[0], variant.body_schedule) if variant.body else None
-        loop = Op("loop", cost=run.cost if run else 0, scratch=run.peak_bytes + 55 if run else 0)
+        cost, scratch = (run.cost, run.peak_bytes + 55) if run else (0, 0)
+        loop = Op("loop", cost=cost, scratch=scratch, target=LOOP)
         return Graph((loop, Op("boundary", pinned="caller")), (), 1), Ports((), (), ())
 
     offer = Offer((Region("The batch", (64,)),))

@@ -197,7 +197,8 @@ class Trace:
         )
         calls = (Call(place, x.arguments, x.results) for place, x in enumerate(self._entries))
         # `backward()` starts from a 1 for each loss, which lives until it ends.
-        ones = sum(gradient_bytes(x) for x in losses if stretches and x.numel() == 1)
+        sizes = [gradient_bytes(x) for x in losses if x.numel() == 1]
+        ones = sum(sizes if results else [allocated(4, self._device)]) * bool(stretches)
         step = StepGraph(tuple(calls), tuple(shared), ones)
         visits = [x.visit for x in self._entries]
         self._taken, self._given = [], {}  # nodes, which keep the step's tensors alive

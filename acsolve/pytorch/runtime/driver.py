@@ -116,6 +116,9 @@ class Driver:
         if origin.stops_at_mask and call and self.regions.may_trace_masks(not self._history):
             raise _BreaksAtMask
         account = call.account if call else self.limits.open(Rung(Means.WHOLE), inputs, 0)
+        if call is None and self.regions.goal == "run":
+            with compat.unset_fake_temporarily():
+                account.open()  # it was left closed, as for any call on fake tensors
         region = self.planner.start(module, inputs, origin, account, call.largest if call else {})
         return partial(_run_region, region, weakref.ref(self.regions))
 
