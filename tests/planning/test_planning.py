@@ -10,8 +10,8 @@ import pytest
 from acsolve import Buffer, Graph, Link, Op, simulate, solve
 from acsolve.core.budget import Limit
 from acsolve.core.step import Call, Ports, Shared, StepGraph
+from acsolve.lowering.facts import LOOP
 from acsolve.planning.assignment import Candidates, assign, cap_of
-from acsolve.planning.one_graph import LOOP
 from acsolve.planning.options import Options
 from acsolve.planning.report import assess
 from acsolve.planning.solving import CachedSolver
