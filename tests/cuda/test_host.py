@@ -106,8 +106,8 @@ from acsolve.pytorch.runtime.streaming import Copier
 from tests.cuda.test_host import card, llama
 
 def races():
-    model, tokens = llama(), torch.zeros(8, 1024, dtype=torch.long)
-    acsolve.enable(model, device="cuda", peak="640MiB", offload="64GiB", offload_bandwidth="9TB")
+    model, tokens = llama(layers=12), torch.zeros(8, 1024, dtype=torch.long)
+    acsolve.enable(model, device="cuda", peak="540MiB", offload="64GiB", offload_bandwidth="9TB")
     try:
         for step in range(2):
             model(input_ids=tokens, labels=tokens).loss.backward()

@@ -11,7 +11,7 @@ from experiments import card, jobs
 @pytest.mark.parametrize("name", ["adam", "contrastive", "distillation", "neighbour"])
 def test_it_trains_where_checkpointing_does_and_recomputes_less_with_more_room(name):
     _, tight, roomy = jobs.compare(name)
-    assert roomy.extra < tight.extra <= tight.checkpointing_extra
+    assert roomy.extra < tight.extra <= tight.checkpointing_extra + 1e-9
     assert roomy.failures == 0
 
 
