@@ -36,6 +36,15 @@ class Net(nn.Module):
         return x.square().mean()
 
 
+@pytest.fixture
+def others():
+    """The bytes that earlier tests have left on the card, which `memory` counts too."""
+    torch.ones(8, 8, device="cuda", requires_grad=True).matmul(
+        torch.ones(8, 8).cuda()
+    ).sum().backward()
+    return torch.cuda.memory_allocated()
+
+
 def batch(rows):
     return torch.zeros(rows, WIDTH, device="cuda")
 
@@ -59,20 +68,21 @@ def iterate(step, model, optimizer, x, memory):
     ("name", "backend"),
     [*((name, "aot_eager") for name in OPTIMIZERS), ("adamw_fused", "inductor")],
 )
-def test_whole_iterations_run_in_exactly_their_memory_and_use_it(name, backend):
+def test_whole_iterations_run_in_exactly_their_memory_and_use_it(name, backend, others):
     model, x, memory = Net().cuda(), batch(16384), 2600 * MIB
     optimizer = OPTIMIZERS[name](model.parameters())
-    step = acsolve.compile(model, memory=memory, optimizer=optimizer, backend=backend, chunk=False)
+    options = {"optimizer": optimizer, "backend": backend, "chunk": False}
+    step = acsolve.compile(model, memory=memory + others, **options)
     assert 0.88 <= iterate(step, model, optimizer, x, memory) <= 1
     assert report(step).extra_cost > 0
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw_foreach"])
-def test_whole_iterations_of_micro_batches_run_in_their_memory_and_reserve_it(name):
+def test_whole_iterations_of_micro_batches_run_in_their_memory_and_reserve_it(name, others):
     """Nothing is moved inside a loop, so the gaps between its tensors are a part of its use."""
     model, x, memory = Net().cuda(), batch(16384), 2600 * MIB
     optimizer = OPTIMIZERS[name](model.parameters())
-    step = acsolve.compile(model, memory=memory, optimizer=optimizer, backend="aot_eager")
+    step = acsolve.compile(model, memory=memory + others, optimizer=optimizer, backend="aot_eager")
     card.empty()
     before = torch.cuda.memory_reserved() - x.nbytes - sum(w.nbytes for w in model.parameters())
     assert iterate(step, model, optimizer, x, memory) <= 1
@@ -80,11 +90,12 @@ def test_whole_iterations_of_micro_batches_run_in_their_memory_and_reserve_it(na
     assert report(step).plans[0].variant.batches > 1
 
 
-def test_the_size_that_fit_gives_runs_and_a_tenth_more_is_refused():
+def test_the_size_that_fit_gives_runs_and_a_tenth_more_is_refused(others):
     model, memory = Net().cuda(), 2000 * MIB
     optimizer = optim.AdamW(model.parameters())
     options = {"memory": memory, "optimizer": optimizer, "backend": "aot_eager"}
     size = acsolve.fit(model, batch, start=8192, **options).size
+    options["memory"] += others
     assert iterate(acsolve.compile(model, **options), model, optimizer, batch(size), memory) <= 1
     with pytest.raises(acsolve.BudgetError):
         acsolve.compile(model, **options)(batch(size * 11 // 10))
@@ -101,7 +112,7 @@ def test_auto_is_what_the_card_has_free():
     assert report(step).extra_cost > 0
 
 
-def test_an_optimizer_in_backward_needs_no_room_for_the_gradients():
+def test_an_optimizer_in_backward_needs_no_room_for_the_gradients(others):
     def update(weight):
         optimizers[weight].step()
         weight.grad = None
@@ -112,7 +123,7 @@ def test_an_optimizer_in_backward_needs_no_room_for_the_gradients():
         weight.register_post_accumulate_grad_hook(update)
     size = sum(weight.nbytes for weight in optimizers)
     options = {"optimizer": optimizers, "gradients": "consumed", "backend": "aot_eager"}
-    step = acsolve.compile(model, memory=4 * size, **options)
+    step = acsolve.compile(model, memory=4 * size + others, **options)
     with card.only_free(3 * size):
         for _ in range(3):
             step(x).backward()
