@@ -23,7 +23,7 @@ def group():
 def test_a_named_memory_holds_from_the_first_step_and_is_used(setup):
     card.empty()
     before = torch.cuda.memory_reserved()
-    memory = (12 if setup == "DDP" else 7) * GIB
+    memory = (12 if setup == "DDP" else 8) * GIB
     found = engines.train(setup, SMALL, (4, 4096), memory=memory + before)
     assert max(found.reserved) - before <= memory
     assert max(found.reserved[1:]) - before >= 0.85 * memory and found.extra_cost > 0

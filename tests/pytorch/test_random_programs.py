@@ -15,7 +15,7 @@ from acsolve.solvers import registry
 from tests.pytorch.helpers import planned, training_run
 from tests.pytorch.programs import INGREDIENTS, Program, batches, random_program
 
-SOLVERS = registry.names()
+SOLVERS = [name for name in registry.names() if name != "offloader"]  # it recomputes nothing
 PROGRAMS = int(os.environ.get("ACSOLVE_PROGRAMS", len(SOLVERS)))
 NAMES = sorted(INGREDIENTS)
 LOWEST = {"peak": "min", "chunk": False}  # by recomputation alone
