@@ -169,7 +169,7 @@ SWIN = {"image_size": 64, "embed_dim": 32, "depths": [2, 2], "num_heads": [2, 4]
 LANGUAGE: dict[str, dict[str, dict[str, Any]]] = {
     "decoder": {
         **dict.fromkeys(("llama", "qwen3", "mistral", "phi3"), DECODER),
-        **dict.fromkeys(("olmo2", "cohere", "granite"), DECODER),
+        **dict.fromkeys(("olmo2", "cohere", "granite", "starcoder2"), DECODER),
         **dict.fromkeys(("gpt2", "gpt_neox", "bloom", "phi"), TEXT),
         "gemma2": DECODER | {"sliding_window": 32},
         "opt": TEXT | {"ffn_dim": 192, "word_embed_proj_dim": 64},

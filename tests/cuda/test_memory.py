@@ -93,7 +93,8 @@ def test_whole_iterations_of_micro_batches_run_in_their_memory_and_reserve_it(na
 def test_the_size_that_fit_gives_runs_and_a_tenth_more_is_refused(others):
     model, memory = Net().cuda(), 2000 * MIB
     optimizer = optim.AdamW(model.parameters())
-    options = {"memory": memory, "optimizer": optimizer, "backend": "aot_eager"}
+    # `compile` could fit a larger batch as micro-batches, which `fit` does not try.
+    options = {"memory": memory, "optimizer": optimizer, "backend": "aot_eager", "chunk": False}
     size = acsolve.fit(model, batch, start=8192, **options).size
     options["memory"] += others
     assert iterate(acsolve.compile(model, **options), model, optimizer, batch(size), memory) <= 1
