@@ -220,7 +220,9 @@ class Planner:
         )
         self._wish = None if outcome.cap is None else outcome.overhead.within(outcome.cap)
         has_eager = any(isinstance(visit, EagerVisit) for visit in outcome.visits)
-        planned = (lambda: followed.planned) if followed and not has_eager else outcome.as_run
+        planned = (
+            partial(_beside, followed, outcome) if followed and not has_eager else outcome.as_run
+        )
         self._latest = partial(_report, weakref.ref(self), planned, outcome, floor)
         return floor
 
@@ -352,6 +354,12 @@ class Planner:
         self._grown += 1
         if self._grown == _PLANS_BEFORE_ADVICE and self.regions.options.limit.size is not None:
             _warn(notes.KEEPS_GROWING)
+
+
+def _beside(followed: Assignment, outcome: Outcome) -> StepPlan:
+    """An assignment's plans, with what training holds now."""
+    step = replace(followed.planned.step, resident=outcome.resident)
+    return replace(followed.planned, step=step)
 
 
 def _report(

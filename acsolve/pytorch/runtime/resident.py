@@ -20,6 +20,8 @@ from acsolve.pytorch.regions.storages import parts, storages
 from acsolve.pytorch.regions.trace import gradient_bytes
 from acsolve.pytorch.runtime.optimizer import Needs, needs_of, weights_of
 
+_SCALARS = 16  # the bytes of Python's numbers, which an optimizer's kernels wrap in tensors
+
 
 class Counted(NamedTuple):
     resident: Resident  # with every gradient, and all of the optimizers' state
@@ -113,7 +115,7 @@ class Holdings:
             )
         )
         needs = [need for x in self._given if not self._on_host and (need := _predicted(x, device))]
-        temporaries = max((need.temporaries for need in needs), default=0)
+        temporaries = max((need.temporaries + _SCALARS for need in needs), default=0)
         missing = max(0, sum(sum(need.state) for need in needs) - state)
         resident = Resident(
             weights=weights,
