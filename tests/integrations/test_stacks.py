@@ -16,7 +16,9 @@ pytestmark = pytest.mark.filterwarnings("error::acsolve.PlanWarning")
 
 @pytest.mark.parametrize("name", stacks.STACKS)
 def test_a_stack_trains_as_under_its_own_checkpointing(name):
-    right, default, lowest = (stacks.trained(name, stacks.Run(x, 2)) for x in stacks.WAYS.values())
+    size = 1 + name.startswith("sentence")  # all of its weights train, and must not set the peak
+    runs = (stacks.Run(keywords, steps=2) for keywords in stacks.WAYS.values())
+    right, default, lowest = (stacks.trained(name, run, size) for run in runs)
     assert report(default.model).extra_cost == 0 < report(lowest.model).extra_cost
     wanted = {key: x for key, x in right.model.named_parameters() if x.requires_grad}
     for run in (default, lowest):
