@@ -41,7 +41,7 @@ class Made(NamedTuple):
         """The bytes of a storage that holds it."""
         steps = zip(self.layout.shape, self.layout.stride, strict=True)
         last = self.offset + sum(max(size - 1, 0) * step for size, step in steps)
-        return int(last + 1) * self.layout.dtype.itemsize
+        return int((last + 1) * self.layout.dtype.itemsize)
 
 
 class Operand(NamedTuple):
