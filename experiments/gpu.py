@@ -15,7 +15,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ LLAMA: dict[str, Any] = {
 # Seconds from the start. A step that is not ready in time gets an empty row.
 TESTS_HOLD_UP, READY_BY, DONE_BY = 150, 420, 510
 ROUNDS = 5
+FREE = 1.03  # times its cap, with which a step that is accepted must run
 TOLERANCE = 0.05  # between the two sides' losses, and each of their gradients, in bfloat16
 SAMPLED = 251  # one in so many of a gradient's elements is compared
 # The bandwidth is declared, so that a card gets the plan that was rehearsed.
@@ -166,7 +167,10 @@ def observe() -> Seen:
         measure.warm_up(_step)
     _step.leave_card()
     torch.cuda.reset_peak_memory_stats()
-    loss, weights = float(_step()), list(_step.model.parameters())
+    held = torch.cuda.memory_reserved() - _step.before.reserved
+    # The allocator keeps more than it needs while it can, so acsolve has only what it promises.
+    with card.only_free(int(FREE * _step.cap) - held) if _step.cap else nullcontext():
+        loss, weights = float(_step()), list(_step.model.parameters())
     most = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     peaks = card.Peaks(*(now - then for now, then in zip(most, _step.before, strict=True)))
     gradients = [weight.grad.flatten()[::SAMPLED].float().cpu().numpy() for weight in weights]
@@ -308,7 +312,7 @@ def faults(sides: Sequence[Side]) -> list[str]:
             and side.seen.gradient_error(side.rival) <= TOLERANCE
         )
         checks = {
-            "went over its cap": side.seen.peaks.reserved <= side.cap,
+            "went over its cap": side.seen.peaks.allocated <= side.cap,
             "did not use the lever that this is to try": CONTESTS[side.name].must(side.seen.plan),
             "streamed no weight": side.seen.is_streamed
             == ("device" in CONTESTS[side.name].options),
