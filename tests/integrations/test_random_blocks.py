@@ -23,7 +23,9 @@ PROGRAMS = int(os.environ.get("ACSOLVE_PROGRAMS", 24))
 def assert_like_eager(seed, prepare):
     wanted = trained(seed, lambda model: None)
     found = trained(seed, prepare)
-    torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-9, msg=f"{seed=}: {{}}".format)
+    # A few programs in a thousand overflow in eager too.
+    options = {"equal_nan": True, "msg": f"{seed=}: {{}}".format}
+    torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-9, **options)
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
