@@ -155,6 +155,8 @@ class _Run:
 
     def _gradients(self, node: Any, given: list[Tensor | None]) -> Iterator[Tensor | None]:
         function = compat.function_of(node)
+        if function is not None and function.__module__.startswith("torch.distributed.fsdp"):
+            return iter(given)  # it is only there to tell FSDP2 that backward has come this far
         ours = function is not None and function.__module__.startswith("acsolve.")
         hooked = (x.data for x in compat.saved_by(node) if x.unpack_hook is not None)
         if (ours or is_native(node)) and all(isinstance(x, Slot) for x in hooked):

@@ -97,6 +97,8 @@ def deferred_linear(
     if torch.is_autocast_enabled(kind := input.device.type):
         dtype = torch.get_autocast_dtype(kind)
         operands = [x if x is None or x.dtype is torch.double else x.to(dtype) for x in operands]
+    # FSDP2 frees a weight that it has gathered, perhaps before the loss, and a lazy copy with it.
+    operands = [x.clone() if x is not None and GATHERED in vars(x) else x for x in operands]
     shape = torch.Size((*input.shape[:-1], len(weight)))
     head = Head(tuple(map(_unchanging, operands)), None, loss is None, shape)
     logits: Deferred = Linear.apply(*operands, head)  # type: ignore[no-untyped-call]
@@ -256,9 +258,7 @@ def _unchanging(tensor: Tensor | None) -> Tensor | None:
     """Its present values, whatever an optimizer does to it later."""
     if tensor is None:
         return None
-    if GATHERED in vars(tensor):  # FSDP2 resizes its memory, which a lazy copy does not survive
-        copy = tensor.detach().clone()
-    elif compat.faking():
+    if compat.faking():
         copy = tensor.detach()
     else:
         try:

@@ -71,9 +71,11 @@ class StepCall:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with self.trace:
-            result = function(*args, **kwargs)
-            for head in self.heads:
-                head.loss = None
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                for head in self.heads:
+                    head.loss = None  # it leads back here, and would keep a refused call's tensors
             # Logits that went into no loss are sure to be read, and so count against the limit.
             for tensor in tensors_among(result) if self.heads and not self.unchunked else ():
                 if isinstance(tensor, Deferred):
@@ -336,6 +338,7 @@ class StepCall:
     def _head(self, layer: nn.Linear, x: Any) -> Tensor:
         """Its logits are deferred if, to hold them, blocks would have to repeat matrix products."""
         weight, account, chunk = layer.weight, self.account, self.options.chunk
+        account.room.before_block(layer, account.tally)  # it may have been gathered only now
         plain = all(type(y) in PLAIN and not hasattr(y, "ds_id") for y in (x, weight))
         if not plain or chunk in (False, 1) or compat.saving_hooks() or x.dim() < 2 or x.is_nested:
             return layer.__class__.forward(layer, x)

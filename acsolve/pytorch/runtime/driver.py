@@ -267,7 +267,9 @@ class Driver:
 
     def _rehearsed(self, means: Means, asked: _Asked) -> Refusal | None:
         """What the whole of a call that was cut short would have taken, if it runs on fakes."""
-        if self.regions.placement or (asked.through and asked.through.module is not self.model):
+        is_part = asked.through and asked.through.module is not self.model
+        # An engine would remember the fake weights that it had gathered.
+        if self.regions.placement or self.regions.is_distributed or is_part:
             return None
         settings, blocks = self.planner.settings, self.regions.blocks
         twin = Driver(self.model, self.options, settings, [], self.keywords, blocks, "count")
