@@ -96,6 +96,7 @@ class EnabledStep(Step):
             self.driver.regions.place(self.device, self.driver.limits.room_on(self.device))
         elif not self.driver.regions.has_blocks and (watched := _first_layer(self.model)):
             attach.attach(watched, Role.TRIPWIRE, _warn_if_unplanned)
+        self.driver.limits.holdings.release()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

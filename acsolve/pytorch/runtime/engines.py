@@ -11,7 +11,7 @@ from acsolve.pytorch.compat import local_part
 from acsolve.pytorch.regions.compat import current_mode
 from acsolve.pytorch.regions.meter import Meter
 from acsolve.pytorch.regions.storages import GATHERED, Tally, storages
-from acsolve.pytorch.runtime import compat, fsdp
+from acsolve.pytorch.runtime import compat, fsdp, zero
 
 
 def gathers_inside(modules: Iterable[nn.Module]) -> bool:
@@ -68,7 +68,7 @@ class Unit(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """The bytes that FSDP2 takes beside its shards, and beside what the step's plans count."""
+    """The bytes that an engine takes beside its shards, and beside what the step's plans count."""
 
     live: int = 0  # in tensors, during a block's backward
     pools: int = 0  # that its streams keep on a card, and give up only when the card is full
@@ -100,6 +100,7 @@ class Sharding:
 
     def __init__(self, model: object = None, blocks: Sequence[nn.Module] = ()) -> None:
         modules = model.modules() if isinstance(model, nn.Module) else ()
+        self._weights = list(model.parameters()) if isinstance(model, nn.Module) else []
         self._inside = {block: fsdp.groups_of(block.modules()) for block in blocks}
         taken = {group for groups in self._inside.values() for group in groups}
         self._others = [x for x in fsdp.groups_of(modules) if x not in taken]
@@ -108,6 +109,8 @@ class Sharding:
         return bool(self._others) or any(self._inside.values())
 
     def buffers(self, is_traced: bool, reads_allocator: bool) -> Buffers:
+        if optimizer := zero.optimizer_of(self._weights):
+            return Buffers(zero.bytes_in_backward(optimizer, self._weights))
         units = [_unit(x, True, reads_allocator) for x in self._inside.values() if x]
         units += (_unit([group], False, reads_allocator) for group in self._others)
         return Buffers.of(units, is_traced, reads_allocator)

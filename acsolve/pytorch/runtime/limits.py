@@ -50,7 +50,7 @@ class Limits:
                 placement.prepare()
             self.holdings.place(placement.device, placement.on_host(), placement.window)
         account = Account(room, device := self.holdings.device(arguments), volume)
-        if regions and regions.is_distributed and limit.kind == "peak":
+        if regions and limit.kind == "peak" and torch.distributed.is_initialized():
             room.sharding = Sharding(regions.model, regions.blocks_found)
             is_traced = rung.means is not Means.EAGER
             room.buffers = room.sharding.buffers(is_traced, room.reads_allocator(device))

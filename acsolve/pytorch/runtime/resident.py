@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from acsolve.pytorch.fx.values import allocated, tensors
 from acsolve.pytorch.regions.signature import tensors_among
 from acsolve.pytorch.regions.storages import parts, storages
 from acsolve.pytorch.regions.trace import gradient_bytes
+from acsolve.pytorch.runtime import zero
 from acsolve.pytorch.runtime.optimizer import Needs, needs_of, weights_of
 
 _SCALARS = 16  # the bytes of Python's numbers, which an optimizer's kernels wrap in tensors
@@ -66,6 +68,15 @@ class Holdings:
             x for x in found if not x.requires_grad and not isinstance(x, nn.Parameter)
         ]
 
+    def release(self) -> None:
+        """Until they are next asked for, hold no weights, which an engine may replace by shards."""
+        vars(self).pop("weights", None)
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        self.refresh()
+        return self.weights
+
     def device(self, arguments: object = ()) -> torch.device:
         if self._device is not None:
             return self._device
@@ -104,16 +115,10 @@ class Holdings:
         trained = (x for x in here if is_trained(x) and (x.is_meta or x.device == device))
         kept = [x for x in trained if not (consumed and compat.accumulation_hooks(x))]
         gradients = sum(map(gradient_bytes, kept))
-        state = size(
-            tensors(
-                [
-                    own
-                    for x in self._optimizers()
-                    for key, own in x.state.items()
-                    if id(key) not in self._on_host
-                ]
-            )
-        )
+        states = (item for x in self._optimizers() for item in x.state.items())
+        state = size(tensors([own for key, own in states if id(key) not in self._on_host]))
+        if sharded := zero.optimizer_of(here):
+            state += size(zero.held_by(sharded))
         needs = [need for x in self._given if not self._on_host and (need := _predicted(x, device))]
         temporaries = max((need.temporaries + _SCALARS for need in needs), default=0)
         missing = max(0, sum(sum(need.state) for need in needs) - state)
