@@ -1,5 +1,7 @@
 """One rank of eight, in a fake group, under limits that the allocator's own figures check."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,3 +34,30 @@ def test_a_named_memory_holds_from_the_first_step_and_is_used(setup):
 def test_what_fsdp2_itself_needs_is_refused_and_not_exceeded():
     with pytest.raises(acsolve.BudgetError):
         engines.train("FSDP2", SMALL, (1, 512), memory=torch.cuda.memory_reserved() + GIB)
+
+
+def test_a_call_that_is_stopped_in_its_loss_frees_its_tensors_and_a_smaller_one_trains():
+    model = engines.sharded("FSDP2", engines.outline(engines.LLAMA_3_8B))
+    card.empty()
+    before = torch.cuda.memory_allocated()
+    acsolve.enable(model, memory=before + 14 * GIB)
+    optimizer = torch.optim.SGD(model.parameters())
+    gc.disable()
+    try:
+        with pytest.raises(acsolve.BudgetError, match=r"at aten(.|\n)*stopped before"):
+            engines.steps(model, optimizer, (1, 8192))
+        model.reset_iter_state()  # FSDP2's own, which lets go of the weights that it has gathered
+        assert torch.cuda.memory_allocated() - before < GIB // 8
+    finally:
+        gc.enable()
+    assert max(engines.steps(model, optimizer, (1, 16))) <= before + 14 * GIB
+
+
+def test_a_model_that_is_enabled_first_does_not_keep_its_whole_weights():
+    card.empty()
+    before = torch.cuda.memory_allocated()
+    model = acsolve.enable(engines.outline(SMALL).to_empty(device="cuda"))
+    whole = torch.cuda.memory_allocated() - before
+    engines.sharded("FSDP2", model)
+    card.empty()
+    assert torch.cuda.memory_allocated() - before < whole / 4

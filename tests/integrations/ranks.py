@@ -1,20 +1,23 @@
-"""One rank of a two-process job, under each engine with and without `enable`. It prints JSON.
+"""One rank of a two-process job, under each engine with and without `enable`.
 
 Rank 0 has the longer batches, so it must give up saved tensors where rank 1 need not.
 """
 
+import gc
 import importlib
-import json
-import sys
+import os
 import tempfile
 import warnings
+from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers as hf
+from accelerate import DistributedType, PartialState
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -22,14 +25,16 @@ import acsolve
 from acsolve.pytorch.check.measure import peak_bytes
 from acsolve.pytorch.explain import report
 from examples import fsdp2
+from tests.ranks import serve
 
 STEPS, SHARE = 2, 0.6  # the cap is this share of the highest unplanned peak
+BUCKET = 200_000  # elements: ZeRO's, which takes a fifth of the cap
 
 
-def llama():
+def llama(**more):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
-    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=256, num_hidden_layers=3, **sizes))
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=256, num_hidden_layers=3, **sizes | more))
 
 
 def batches(alike=False):
@@ -45,41 +50,90 @@ def whole(tensors):
     return torch.cat([getattr(x, "full_tensor", x.clone)().flatten().float() for x in tensors])
 
 
-def iterate(model, inputs, step=None, gradients=None, update=None, keeps=False):
-    """For each iteration its loss, its gradients, its peak and its count of collectives."""
+def observed(step, gradients):
+    """The step's loss, its gradients, its peak and its count of collectives."""
 
+    def count():  # DeepSpeed makes groups of its own
+        return sum(x._get_sequence_number_for_group() for x in dist.distributed_c10d._world.pg_map)
+
+    losses = []
+    before, peak = count(), peak_bytes(lambda: losses.append(step().item()))
+    calls = count() - before
+    return losses[0], whole(gradients()), peak, calls
+
+
+def iterate(model, inputs, step=None, keeps=False):
     def usual(tokens):
         (loss := model(input_ids=tokens, labels=tokens).loss).backward()
         return loss
 
-    seen, count = [], dist.group.WORLD._get_sequence_number_for_group
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    seen, optimizer = [], torch.optim.SGD(model.parameters(), lr=0.5)
     for x in inputs:
-        losses, before = [], count()
-        peak = peak_bytes(lambda x=x, losses=losses: losses.append((step or usual)(x).item()))
-        calls = count() - before
-        found = whole(gradients() if gradients else (x.grad for x in model.parameters()))
-        seen.append((losses[0], found, peak, calls))
-        update() if update else (optimizer.step(), optimizer.zero_grad(not keeps))
+        seen.append(
+            observed(partial(step or usual, x), lambda: (x.grad for x in model.parameters()))
+        )
+        optimizer.step()
+        optimizer.zero_grad(not keeps)
     return seen
 
 
-def ddp(prepare):
-    """As the Trainer starts it, which also has DDP search for unused weights."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = hf.TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", report_to=[])
-        trainer = hf.Trainer(model := prepare(llama()), settings)
-    wrapped = trainer.accelerator.prepare(trainer._wrap_model(model))
-    assert isinstance(wrapped, nn.parallel.DistributedDataParallel)
-    trainer.current_gradient_accumulation_steps = 1
-    return iterate(
-        model, batches(), lambda x: trainer.training_step(wrapped, {"input_ids": x, "labels": x})
+class Trainer(hf.Trainer):
+    """It watches each of its own steps."""
+
+    def get_train_dataloader(self):
+        return [{"input_ids": x, "labels": x} for x in batches()]
+
+    def training_step(self, model, *arguments):
+        step, weights = partial(super().training_step, model, *arguments), list(model.parameters())
+        if not self.is_deepspeed_enabled:
+            self.seen.append(observed(step, lambda: (x.grad for x in weights)))
+            return torch.zeros(())
+        from deepspeed.utils import safe_get_full_grad
+
+        with mock.patch.object(model, "step"):  # accelerate's backward would update the weights too
+            self.seen.append(observed(step, lambda: map(safe_get_full_grad, weights)))
+        model.step()
+        return torch.zeros(())
+
+
+def trained(model, wrapper, **settings):
+    """By `Trainer.train`, which is to put the model in this `wrapper`."""
+    # accelerate shards only on an accelerator, so it is told that gloo's ranks have one: the CPU.
+    found = (
+        "gloo",
+        DistributedType.MULTI_CPU if "use_cpu" in settings else DistributedType.MULTI_GPU,
     )
+    settings |= {"max_steps": STEPS, "per_device_train_batch_size": 4, "save_strategy": "no"}
+    settings |= {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"),
+        mock.patch.object(PartialState, "_prepare_backend", return_value=found),
+    ):
+        trainer = Trainer(
+            model, hf.TrainingArguments(folder, report_to=[], disable_tqdm=True, **settings)
+        )
+        trainer.seen = []
+        trainer.train()
+    hf.integrations.deepspeed.unset_hf_deepspeed_config()  # or later models are made in shards
+    assert isinstance(trainer.model_wrapped, wrapper)
+    return trainer.seen
+
+
+def ddp(prepare):
+    """The Trainer also has DDP search for unused weights."""
+    return trained(prepare(llama()), nn.parallel.DistributedDataParallel, use_cpu=True)
+
+
+def fsdp_by_trainer(prepare, tied=False, **config):
+    """accelerate also shards the embedding alone, and the last norm together with the head."""
+    model = prepare(llama(tie_word_embeddings=tied))
+    return trained(model, FSDPModule, fsdp=True, fsdp_config=config)
 
 
 def fsdp(prepare, **options):
     model = prepare(llama())
-    for module in (*model.model.layers, model):
+    for module in (*model.model.layers, model.lm_head, model):  # the head is freed before the loss
         fully_shard(module, mesh=init_device_mesh("cpu", (2,)), **options)
     return iterate(model, batches())
 
@@ -121,30 +175,17 @@ def zero(prepare, stage):
 
     # Its own collectives for shared memory take minutes to compile, and gloo's will do.
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-    sizes = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
-    settings = dict.fromkeys(sizes, 4096) | {
-        "stage": stage,
-        "stage3_param_persistence_threshold": 0,
-    }
-    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": settings}
-    model = prepare(llama())
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-
-    def step(tokens):
-        engine.backward(loss := engine(input_ids=tokens, labels=tokens).loss)
-        return loss
-
-    def gradients():
-        return map(deepspeed.utils.safe_get_full_grad, model.parameters())
-
-    return iterate(model, batches(), step, gradients, engine.step)
+    settings = {"stage": stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": 4096}
+    settings |= {"stage3_prefetch_bucket_size": 4096, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": settings}
+    return trained(prepare(llama()), deepspeed.DeepSpeedEngine, deepspeed=config)
 
 
 ENGINES = {
     "ddp": ddp,
-    "fsdp2": fsdp,
-    "fsdp2 that stays gathered": lambda prepare: fsdp(prepare, reshard_after_forward=False),
+    "fsdp2": fsdp_by_trainer,
+    "fsdp2 that stays gathered": partial(fsdp_by_trainer, reshard_after_forward=False),
+    "fsdp2 with tied weights": partial(fsdp_by_trainer, tied=True),
     "fsdp2 in float64": lambda prepare: fsdp(
         prepare, reshard_after_forward=True, mp_policy=MixedPrecisionPolicy(torch.float64)
     ),
@@ -174,19 +215,28 @@ def compared(train):
     }
 
 
-def main(rank, store, *names):
+def live_bytes():
+    gc.collect()
+    found = (
+        x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)
+    )
+    return sum({x.data_ptr(): x.nbytes() for x in found}.values())
+
+
+def main(*names):
     warnings.simplefilter("error", acsolve.PlanWarning)
-    dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
     seen = {name: compared(ENGINES[name]) for name in names}
     model, right = ((torch.manual_seed(0), fsdp2.make_model())[1] for _ in range(2))
     seen["example"] = [fsdp2.train(acsolve.enable(model, peak=fsdp2.CAP)), fsdp2.train(right)]
+    before, small = live_bytes(), acsolve.enable(llama(), memory="6MB")
+    zero(lambda _: small, 3)
+    seen["held by zero"] = report(small).resident.total / (live_bytes() - before)
     try:
         zero(lambda model: acsolve.enable(model, backend="aot_eager", blocks=False), 3)
     except acsolve.InputError as error:
         seen["refusal"] = str(error)
-    print(f"\n{json.dumps(seen)}")
-    dist.destroy_process_group()
+    return seen
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(main)

@@ -1,8 +1,6 @@
-"""One rank of a two-process job. It prints what it saw as JSON."""
+"""One rank of a two-process job."""
 
 import copy
-import json
-import sys
 from contextlib import nullcontext
 
 import torch
@@ -15,6 +13,7 @@ from torch.profiler import profile
 
 from acsolve.pytorch.explain import report
 from tests.pytorch.helpers import peak_of, planned, tower
+from tests.ranks import serve
 
 
 def ddp(model):
@@ -93,11 +92,10 @@ def gradients_of(model):
     return torch.cat([gradient.flatten() for gradient in whole])
 
 
-def main(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+def main():
     original, x = tower(rows=1024, dropout=0.1)
     cap = peak_of(original, original, x) * 6 // 10
-    x = x[: 1024 - 200 * rank].clone()
+    x = x[: 1024 - 200 * dist.get_rank()].clone()
     cases = {
         "compiled ddp": (ddp, lambda model: planned(ddp(model), peak=cap)),
         "ddp of compiled": (ddp, lambda model: ddp(planned(model, budget=0.3))),
@@ -118,9 +116,8 @@ def main(rank, store):
             "extra_cost": report(step).extra_cost,
             "within_cap": "peak" not in str(report(step).limit) or peak_of(step, model, x) <= cap,
         }
-    print(json.dumps([seen, accumulation_errors(original, x)]))
-    dist.destroy_process_group()
+    return seen, accumulation_errors(original, x)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    serve(main)

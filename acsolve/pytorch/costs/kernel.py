@@ -1,5 +1,6 @@
 """One call of an op, reduced to what its cost depends on, so that repeated layers share it."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ _SAME_FLOPS = {
         aten._scaled_dot_product_flash_attention_backward
     ),
 }
+# Their third argument is the shape of the weight that they unpack.
+_PACKED_PRODUCTS = ("bitsandbytes.gemm_4bit", "bitsandbytes.gemv_4bit")
 
 
 class Kernel(NamedTuple):
@@ -80,6 +83,8 @@ class Kernel(NamedTuple):
 def flops(kernel: Kernel) -> int:
     """Of matrix products, convolutions and attention; 0 for other ops."""
     packet: Any = getattr(kernel.target, "overloadpacket", None)
+    if str(packet) in _PACKED_PRODUCTS:
+        return 2 * math.prod(kernel.inputs[0].shape[:-1]) * math.prod(kernel.args[2])
     formula = flop_registry.get(_SAME_FLOPS.get(packet, packet))
     if formula is None:
         return 0
