@@ -38,7 +38,9 @@ class FourBit(nn.Module):
         self.weight, self.scales = nn.Parameter(packed, False), nn.Parameter(scales, False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Dequantizing.apply(x, self.shape)  # type: ignore[no-any-return,no-untyped-call]
+        kind = x.device.type
+        narrow = x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+        return _Dequantizing.apply(narrow, self.shape).to(x.dtype)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Dequantizing(torch.autograd.Function):
