@@ -1,24 +1,36 @@
 """Compare `acsolve fit` with fine-tuning runs that were measured on A100s.
 
-The argument is `scripts/benchmarks/refs/a100_80gb.csv` of foundation-model-stack/fms-acceleration.
+The first argument is `scripts/benchmarks/refs/a100_80gb.csv` of
+foundation-model-stack/fms-acceleration. The second is a folder with the transformers of those runs:
+
+    pip install --no-deps --target FOLDER transformers==4.48.1 tokenizers==0.21.4 \\
+        huggingface_hub==0.36.2
 """
 
 import argparse
 import csv
 import gc
+import json
+import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers as hf
 
 from acsolve.cli import _parser
-from acsolve.report.fit import Question
+from acsolve.core.errors import InputError
+from acsolve.report import fit
 from experiments import tables
 
 CARD = 80 * 2**30
-STOCK, QLORA, LEAN_QLORA = "none", "baseline-peft-bnb", "accelerated-peft-bnb"
+STOCK, QLORA = "none", "baseline-peft-bnb"
+THEIR_VERSION = "4.48.1"
 CONFIGS = {
     "gpt_bigcode-santacoder": hf.GPTBigCodeConfig(
         vocab_size=49280,
@@ -61,7 +73,7 @@ def read(path: Path) -> list[Run]:
             row["model_name_or_path"].split("/")[1],
             row["mem_peak_torch_mem_alloc_in_bytes"],
         )
-        if row["framework_config"] in (STOCK, QLORA, LEAN_QLORA):
+        if row["framework_config"] in (STOCK, QLORA):
             sizes = int(row["num_gpus"]), int(row["per_device_train_batch_size"])
             length = min(4096, getattr(CONFIGS[model], "n_positions", 4096))
             measured = (int(peak), float(row["train_tokens_per_second"])) if peak else (None, None)
@@ -70,28 +82,55 @@ def read(path: Path) -> list[Run]:
     return runs
 
 
-def predicted(run: Run, change: Any = None) -> tuple[int, float]:
-    """`checkpointing_bytes`, and the roofline's tokens a second. `change` is given the model."""
+def predicted(run: Run) -> tuple[int, float]:
+    """`checkpointing_bytes`, and the roofline's tokens a second."""
     with tempfile.TemporaryDirectory() as folder:
         CONFIGS[run.model].save_pretrained(folder)
         words = f"--memory 80GiB --gpu a100 --gpus {run.gpus} --batch {run.batch}".split()
         words += ["--length", str(run.length)] + ["--quantize", "nf4"] * (run.kind != STOCK)
         words += ["--lora", run.rank, "--lora-targets", run.targets] * bool(run.rank)
-        question = Question(_parser().parse_args(["fit", folder, *words]), lambda _: None)
-    if change:
-        change(question.job.model.net)
+        # Their trainer had PEFT prepare a 4-bit model, unless it was to be sharded.
+        words += ["--dtype", "float32"] * (run.kind == QLORA and run.gpus == 1)
+        question = fit.Question(_parser().parse_args(["fit", folder, *words]), lambda _: None)
     _, way = question.forecast.stock(run.batch)
     return way.needed, 1e9 * run.batch * run.length / way.nanoseconds
 
 
-def narrow_loss(net: Any) -> None:
-    """The loss of GPTBigCode in transformers 4.48, whose logits stay in bfloat16."""
+def adapt_to_transformers_4() -> None:
+    """Give it the names by which `fit` builds a model. The models' own code is left as it is."""
+    build, functions = (
+        hf.AutoModelForCausalLM.from_config,
+        hf.modeling_utils.ALL_ATTENTION_FUNCTIONS,
+    )
 
-    def loss(logits: torch.Tensor, labels: torch.Tensor, **_: Any) -> torch.Tensor:
-        shifted = logits[:, :-1].contiguous().flatten(0, 1)
-        return torch.nn.functional.cross_entropy(shifted, labels[:, 1:].flatten())
+    def from_config(config: Any, dtype: torch.dtype) -> Any:
+        config.attn_pdrop = 0.0  # as `fit` has it for today's models: fused, it takes no memory
+        return build(config, torch_dtype=dtype)
 
-    net.loss_function = loss
+    hf.AutoModelForCausalLM.from_config = from_config
+    hf.modeling_layers = SimpleNamespace(GradientCheckpointingLayer=())
+    hf.AttentionInterface = mock.Mock(return_value=functions, register=functions.__setitem__)
+    fit._FUSED = "flash_attention_2"  # for which a model makes no mask
+
+
+def print_predictions(path: str) -> None:
+    """With the transformers of the runs. A model that reads its data has no prediction."""
+    assert hf.__version__ == THEIR_VERSION, f"the folder has no transformers {THEIR_VERSION}"
+    adapt_to_transformers_4()
+    gc.set_threshold(100_000)
+    for run in read(Path(path)):
+        try:
+            print(json.dumps(predicted(run)))
+        except InputError:
+            print("null")
+
+
+def predicted_with(folder: Path, path: Path) -> list[Any]:
+    code = f"from {__spec__.name} import print_predictions; print_predictions({str(path)!r})"
+    with tempfile.TemporaryDirectory() as home:  # or that version would rearrange the user's cache
+        variables = os.environ | {"PYTHONPATH": str(folder), "HF_HOME": home}
+        printed = subprocess.check_output([sys.executable, "-c", code], env=variables)
+    return list(map(json.loads, printed.splitlines()))
 
 
 def is_miss(run: Run, size: int) -> bool:
@@ -100,74 +139,84 @@ def is_miss(run: Run, size: int) -> bool:
     return abs(size / run.peak - 1) > (0.10 if run.gpus == 1 else 0.15)
 
 
-def cause(run: Run, size: int, runs: list[Run]) -> str:
-    if "santacoder" in run.model:
-        other, _ = predicted(run, narrow_loss)
-        return f"loss: {other / run.peak:.2f} with the older one"
-    if "Mixtral" in run.model and run.kind == QLORA:
-        return "experts"
-    lean = next((x for x in runs if x[:4] == (run.model, LEAN_QLORA, *run[2:4]) and x.peak), None)
-    if run.kind == QLORA and run.gpus == 1 and lean:
-        return f"float32: {size / lean.peak:.2f} of the run without it"
-    return "not found"
+def cause(run: Run, size: int, today: int) -> str:
+    if is_miss(run, size):
+        return "experts" if "Mixtral" in run.model and run.kind == QLORA else "not found"
+    if is_miss(run, today):
+        return "today's loss" if "santacoder" in run.model else "not found"
+    return ""
 
 
-def line(run: Run, size: int, speed: float, why: str) -> list[object]:
+def ratio(run: Run, size: int) -> str:
+    return f"{size / run.peak:.2f}" if run.peak else "over the card" if size > CARD else "fits"
+
+
+def line(run: Run, size: int, speed: float, today: int) -> list[object]:
     how = "QLoRA" if run.kind == QLORA else "LoRA" if run.rank else "full"
     sizes = f"{run.peak / 1e9:.1f}" if run.peak else "out of memory", f"{size / 1e9:.1f}"
-    ratio = f"{size / run.peak:.2f}" if run.peak else "over the card" if size > CARD else "fits"
     speeds = (
         (f"{run.speed:,.0f}", f"{speed:,.0f}", f"{run.speed / speed:.2f}") if run.speed else "---"
     )
-    return [run.model, how, run.gpus, f"{run.batch} x {run.length}", *sizes, ratio, *speeds, why]
+    job = run.model, how, run.gpus, f"{run.batch} x {run.length}"
+    return [*job, *sizes, ratio(run, size), ratio(run, today), *speeds, cause(run, size, today)]
+
+
+def summary(found: list[tuple[Run, int]]) -> str:
+    hits = [run.peak is None for run, size in found if not is_miss(run, size)]
+    failed = sum(run.peak is None for run, _ in found)
+    return (
+        f"{hits.count(False)} of {len(found) - failed} peaks are within their bound, and "
+        f"{sum(hits)} of {failed} runs that ran out of memory are predicted to."
+    )
 
 
 METHOD = """\
-**The measured figures are from fms-acceleration** (foundation-model-stack, Apache-2.0, \
-at `876e2ed`): 80 GB A100s, bfloat16, checkpointing, flash attention and AdamW, with FSDP1 on two \
+**The measured figures are from fms-acceleration** (foundation-model-stack, Apache-2.0, at \
+`876e2ed`): 80 GB A100s, bfloat16, checkpointing, flash attention and AdamW, with FSDP1 on two \
 cards, under torch 2.4.1 and transformers 4.48.1. **All others are predictions**: \
-`checkpointing_bytes` of `acsolve fit --json`, for FSDP2 and today's transformers, and the A100 \
-roofline's speed for forward and backward, with no optimizer or communication. Nothing in `fit` is \
-fitted to these runs. Peaks are in GB, and batches and speeds are for each card. A miss is a peak \
-that is off by over 10% on one card or 15% on two, or a failed run that is predicted to fit."""
+`checkpointing_bytes` of `acsolve fit --json`, for FSDP2, and the A100 roofline's speed for \
+forward and backward, with no optimizer or communication. Nothing in `fit` is fitted to these \
+runs. Peaks are in GB, and batches and speeds are for each card. A miss is a peak that is off by \
+over 10% on one card or 15% on two, or a failed run that is predicted to fit.
+
+`fit` runs the installed library's own code for a model, so the prediction is made with \
+transformers 4.48.1, from `FOLDER`. acsolve itself needs version 5, and the script supplies the \
+three names that the older one lacks. The column "today" is the ratio with transformers {today}. \
+Mixtral has only that prediction, since in 4.48.1 its data decides its tensors' sizes. QLoRA on \
+one card is predicted with `--dtype float32`, since PEFT had widened those models."""
 
 CAUSES = """\
 ## The causes of the misses
 
-- **loss**: transformers now widens this model's logits to float32 for the loss. The second ratio \
-is of a prediction with the loss left in bfloat16.
-- **float32**: PEFT's `prepare_model_for_kbit_training` widens every weight that is not quantized, \
-and so the hidden states, to float32. `fit` keeps them in `--dtype`. That is the likely cause: the \
-second ratio is to the same job in the `accelerated-peft-bnb` rows, which prepare the model in \
-their own way.
+- **today's loss**: transformers now widens this model's logits to float32 for the loss, and \
+4.48.1 did not. `tests/cuda/test_engines.py` checks today's prediction against today's code.
 - **experts**: transformers now holds a layer's experts in two tensors, and no longer in linear \
 layers. bitsandbytes quantizes only linear layers, so `fit` leaves the experts in 16 bits.
-- **not found**: these two runs take more than their weights and activations explain."""
+- **not found**: these runs take more than their weights and activations explain."""
 
 HEADER = ["model", "training", "cards", "batch", "measured peak", "predicted peak", "ratio"]
-HEADER += ["measured tokens/s", "roofline tokens/s", "share", "cause of a miss"]
+HEADER += ["today", "measured tokens/s", "roofline tokens/s", "share", "cause of a miss"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv", type=Path)
-    runs, sections = read(parser.parse_args().csv), []
+    parser.add_argument("folder", type=Path)
+    options, rows, sections = parser.parse_args(), [], []
     gc.set_threshold(100_000)
+    for run, then in zip(
+        read(options.csv), predicted_with(options.folder, options.csv), strict=True
+    ):
+        today = predicted(run)
+        rows.append((run, *(then or today), today[0]))
     for title, kind in (("Stock code", STOCK), ("QLoRA", QLORA)):
-        found = [(run, *predicted(run)) for run in runs if run.kind == kind]
-        lines = [
-            line(run, size, speed, cause(run, size, runs) if is_miss(run, size) else "")
-            for run, size, speed in found
-        ]
-        hits = [run.peak is None for run, size, _ in found if not is_miss(run, size)]
-        failed = sum(run.peak is None for run, _, _ in found)
-        summary = (
-            f"{hits.count(False)} of {len(found) - failed} peaks are within their bound, and "
-            f"{sum(hits)} of {failed} runs that ran out of memory are predicted to."
-        )
-        sections.append(f"## {title}\n\n{summary}\n\n{tables.table(HEADER, lines)}")
-    command = "python -m experiments.a100_runs a100_80gb.csv"
-    tables.write("a100_runs", "`fit` beside runs on A100s", command, METHOD, *sections, CAUSES)
+        own = [row for row in rows if row[0].kind == kind]
+        then, today = (summary([(row[0], row[place]) for row in own]) for place in (1, 3))
+        table = tables.table(HEADER, [line(*row) for row in own])
+        sections.append(f"## {title}\n\n{then} With today's transformers, {today}\n\n{table}")
+    command = "python -m experiments.a100_runs a100_80gb.csv FOLDER"
+    method = METHOD.format(today=hf.__version__)
+    tables.write("a100_runs", "`fit` beside runs on A100s", command, method, *sections, CAUSES)
 
 
 if __name__ == "__main__":

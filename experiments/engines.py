@@ -51,6 +51,7 @@ QUESTIONS = [
     ("8B", 80, "--length 8192"),
     ("8B", 40, "--batch 1 --gpus 8"),
     ("8B", 24, "--batch 1 --lora 16 --quantize nf4"),
+    ("8B", 24, "--batch 1 --lora 16 --quantize nf4 --dtype float32"),
     ("70B", 80, "--length 8192 --lora 16 --gpus 8"),
     ("70B", 80, "--length 4096 --lora 16 --quantize nf4"),
 ]
@@ -187,6 +188,9 @@ def train_as_found(sizes: dict[str, int], flags: str, found: dict[str, Any]) -> 
                     packed = bnb.nn.Linear4bit(*shape, False, torch.bfloat16, False, "nf4")
                 model.model.set_submodule(name, packed.cuda())
         model.cuda()
+        if options.dtype == "float32":
+            peft.prepare_model_for_kbit_training(model)
+            model.forward = torch.autocast("cuda", torch.bfloat16)(model.forward)
     if options.lora:
         config = peft.LoraConfig(r=options.lora, target_modules="all-linear")
         with torch.device(model.device):
@@ -197,7 +201,8 @@ def train_as_found(sizes: dict[str, int], flags: str, found: dict[str, Any]) -> 
     optimizer = OPTIMIZERS[options.optimizer]([x for x in model.parameters() if x.requires_grad])
     # Neither tiles nor the host may come to the rescue, since `fit` has counted on neither.
     acsolve.enable(model, memory=options.memory, backend="eager")
-    reserved = steps(model, optimizer, (found["batch"], found["length"]))
+    with card.only_free(found["memory_bytes"] - torch.cuda.memory_reserved()):
+        reserved = steps(model, optimizer, (found["batch"], found["length"]))
     assert not report(model).offloaded_bytes
     return Trained(reserved, report(model).extra_cost)
 
@@ -228,8 +233,10 @@ FIT = """\
 ## The sizes that `acsolve fit` finds
 
 The command is given each model's config in a new process, and its seconds are the processor's, \
-without imports. That size then trains for three steps under `acsolve.enable(model, memory=..., \
-backend="eager")`, with PyTorch's default AdamW, PEFT's adapters and bitsandbytes' layers."""
+without imports. That size then trains for three steps on a card that has just that memory, \
+under `acsolve.enable(model, memory=..., backend="eager")`, with PyTorch's default AdamW, PEFT's \
+adapters and bitsandbytes' layers. With `--dtype float32`, PEFT has prepared the model for 4-bit \
+training."""
 
 FIT_HEADER = ["model", "flags", "seconds", "size found", "reserved in each step"]
 FIT_HEADER += ["extra time, as `fit` and `enable` predict it"]

@@ -71,7 +71,10 @@ class Question:
             blocks="auto",
         )
         device = "cpu" if options.gpu == "cpu" else "cuda"
-        self.job = Job(self._work.model, self._inputs, request, device, stage, options.gpus)
+        # This is how PEFT's `prepare_model_for_kbit_training` leaves a model, and how it is run.
+        is_widened = bool(options.quantize) and options.dtype == "float32"
+        autocast = partial(torch.autocast, "cpu", torch.bfloat16, is_widened)
+        self.job = Job(net, self._inputs, request, device, stage, options.gpus, autocast)
         if not blocks_of(self.job):
             raise InputError(f"{options.model!r} has no stack of layers to plan: use acsolve.fit")
         self.forecast = ByBlock(self.job)
@@ -91,11 +94,12 @@ class Question:
             return (size,)
         return (self._batch, size) if self._seeks_length else (size, self._length)
 
-    def _inputs(self, size: int) -> tuple[torch.Tensor, ...]:
-        shape = self.shape(size)
-        return tuple(
-            torch.empty((*shape, *x.shape[len(shape) :]), dtype=x.dtype) for x in self._work.inputs
-        )
+    def _inputs(self, size: int) -> dict[str, torch.Tensor]:
+        shape, names = self.shape(size), ("input_ids" if self.is_text else "pixel_values", "labels")
+        return {
+            name: torch.empty((*shape, *x.shape[len(shape) :]), dtype=x.dtype)
+            for name, x in zip(names, self._work.inputs, strict=True)
+        }
 
 
 def run(options: argparse.Namespace) -> None:
@@ -193,6 +197,8 @@ def _show(question: Question, size: int, ways: Ways, options: Any) -> None:
     say(f"These are predictions, on the {options.gpu} roofline. Nothing was run.")
     if options.backend == "auto" and not (is_named or options.quantize):
         say("Traced blocks may go further, and take longer: --backend aot_eager looks at those.")
+    if options.quantize and options.dtype != "float32":
+        say("PEFT's prepare_model_for_kbit_training takes more: for that, add --dtype float32.")
     keywords = f", backend={options.backend!r}" * (options.backend != "auto")
     if fits[0]:
         say("It fits as it is: turn checkpointing off.")

@@ -1,13 +1,16 @@
 """One rank of eight, in a fake group, under limits that the allocator's own figures check."""
 
 import gc
+from copy import copy
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers as hf
 
 import acsolve
-from experiments import card, engines
+from acsolve.pytorch.regions.meter import Meter
+from experiments import a100_runs, card, engines
 
 GIB = 2**30
 SMALL = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 8192}
@@ -61,3 +64,35 @@ def test_a_model_that_is_enabled_first_does_not_keep_its_whole_weights():
     engines.sharded("FSDP2", model)
     card.empty()
     assert torch.cuda.memory_allocated() - before < whole / 4
+
+
+@pytest.mark.parametrize("flags", ["--gpus 8", "--lora 16 --quantize nf4 --dtype float32"])
+def test_the_length_that_fit_finds_trains_on_a_card_of_that_size(flags):
+    pytest.importorskip("bitsandbytes")
+    flags = f"--memory 8GiB --batch 1 {flags}"
+    found, _ = engines.asked(SMALL, flags)
+    card.empty()
+    assert max(engines.train_as_found(SMALL, flags, found).reserved) >= 0.85 * 8 * GIB
+
+
+def test_fit_predicts_the_peak_of_the_librarys_own_checkpointing():
+    run = a100_runs.Run("gpt_bigcode-santacoder", a100_runs.STOCK, 1, 8, 2048, "", "", None, None)
+    card.empty()
+    before = torch.cuda.memory_allocated()
+    config, settings = a100_runs.CONFIGS[run.model], {"attn_implementation": "causal"}
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(copy(config), dtype=torch.bfloat16, **settings)
+    model.to_empty(device="cuda").train().activation_checkpointing_enable()
+    model.tie_weights()
+    engines.steps(model, torch.optim.AdamW(model.parameters()), (run.batch, run.length))
+    measured, (predicted, _) = torch.cuda.max_memory_allocated() - before, a100_runs.predicted(run)
+    assert predicted == pytest.approx(measured, rel=0.05)
+
+
+def test_a_4_bit_product_costs_what_a_plain_one_does():
+    bnb = pytest.importorskip("bitsandbytes")
+    x = torch.zeros(3, 5, 256, device="cuda", dtype=torch.bfloat16)
+    layer = bnb.nn.Linear4bit(256, 512, False, torch.bfloat16, False, "nf4").cuda()
+    with Meter(x.device, "flops") as meter:
+        layer(x)
+    assert meter.flops == 2 * 15 * 256 * 512

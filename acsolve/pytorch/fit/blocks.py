@@ -83,7 +83,10 @@ class ByBlock:
 
     def stock(self, size: int) -> tuple[Way, Way]:
         """Without acsolve: with no checkpointing, and with it around every block."""
-        outcome, resident = self._outcome(size, Means.EAGER, False), self.job.resident(size)
+        outcome, resident = (
+            self._rehearsed(size, Means.EAGER, True).outcome,
+            self.job.resident(size),
+        )
         plain, again = outcome.unplanned(), _floor(outcome)
         peaks = (self._total(outcome, x, resident) for x in (plain, again))
         return Way(next(peaks), plain.cost), Way(next(peaks), again.cost)
@@ -99,15 +102,9 @@ class ByBlock:
             )
         return Ways(*self.stock(size), Way(lowest, cost), with_host)
 
-    def _rehearse(self, size: int, means: Means, chunks: bool = True) -> Rehearsed:
-        options = self.job.options
+    def _rehearse(self, size: int, means: Means, is_stock: bool = False) -> Rehearsed:
         self.job.say(f"{'tracing a block at' if means else 'rehearsing'} size {size}")
-        return rehearsed(
-            self.job, size, means, options if chunks else replace(options, chunk=False)
-        )
-
-    def _outcome(self, size: int, means: Means, *chunks: bool) -> Outcome:
-        return self._rehearsed(size, means, *chunks).outcome
+        return rehearsed(self.job, size, means, is_stock)
 
     def _means_for(self, size: int) -> Means:
         """As in the runtime, a block is traced only if nothing else fits, and that might."""
@@ -118,7 +115,7 @@ class ByBlock:
         return min(self._means, key=lambda means: self._needed(size, means))
 
     def _needed(self, size: int, means: Means, updates: bool = False) -> int:
-        outcome = self._outcome(size, means)
+        outcome = self._rehearsed(size, means).outcome
         return self._total(outcome, _floor(outcome), self.job.resident(size), updates)
 
     def _total(
@@ -126,7 +123,8 @@ class ByBlock:
     ) -> int:
         """All that the card holds at the peak, which with `updates` may be in the optimizer.
 
-        Without, it is for choosing a size or a plan, and leaves FSDP2's streams their pools.
+        Without, it is for choosing a size or a plan, and leaves FSDP2's streams their pools and a
+        card its margin: a size at the very limit fails there for the holes between its tensors.
         """
         gradients, buffers = resident.gradients, Buffers.of(self._units, bool(outcome.route))
         peak = int(planned.unrolled.peak * (self._factor if outcome.route else 1)) + buffers.live
@@ -134,19 +132,18 @@ class ByBlock:
         if updates:
             peak = max(peak, gradients + max(resident.after, buffers.at_the_end))
         elif self.job.device.type == "cuda":
-            peak += buffers.pools
+            peak += buffers.pools + int(CAUTION.margin * self.job.limit)
         return resident.total - gradients + self.job.overhead.on(peak)
 
     def _cost(self, size: int, means: Means) -> float:
         """Eager blocks go down level by level until the step fits. Traced ones are lowest."""
-        outcome, resident = self._outcome(size, means), self.job.resident(size)
+        outcome, resident = self._rehearsed(size, means).outcome, self.job.resident(size)
         eager = [x for x in outcome.visits if isinstance(x, EagerVisit) and x.is_repeatable]
         if outcome.route or not eager:
             return _floor(outcome).cost
         ladders = [(visit, visit.profile.levels.all) for visit in eager]
         depths = range(max(len(levels) for _, levels in ladders))
         steps = [(x, levels[i]) for i in depths for x, levels in ladders if i < len(levels)]
-        aim = self.job.limit * (1 - CAUTION.margin * (self.job.device.type == "cuda"))
 
         def after(count: int) -> StepPlan:
             reached = dict(steps[:count])
@@ -155,18 +152,14 @@ class ByBlock:
             return outcome.as_run()
 
         def fits(count: int) -> bool:
-            return self._total(outcome, after(count), resident, updates=False) <= aim
+            return self._total(outcome, after(count), resident, updates=False) <= self.job.limit
 
         return after(bisect_left(range(len(steps)), True, key=fits)).cost
 
     def _with_host(self, size: int, means: Means) -> Way:
         """The blocks' inputs wait there. On one card their weights live there too."""
-        outcome, before, resident = (
-            self._outcome(size, means),
-            self.job.resident(size),
-            self._away(size),
-        )
-        movable = self._rehearsed(size, means).movable
+        outcome, movable = self._rehearsed(size, means)
+        before, resident = self.job.resident(size), self._away(size)
         streamed = (before.total - before.buffers) - (resident.total - resident.buffers)
         outcome = replace(outcome, reserves_gradients=True) if streamed else outcome
         floor = _floor(outcome)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from acsolve.planning.options import Options
 from acsolve.pytorch import compat
 from acsolve.pytorch.capture.fake import on_fakes
 from acsolve.pytorch.fit.job import Job
@@ -34,9 +33,13 @@ class Rehearsed(NamedTuple):
     movable: tuple[int, ...]  # for each call, the bytes of its inputs that could wait on the host
 
 
-def rehearsed(job: Job, size: int, means: Means, options: Options) -> Rehearsed:
-    """The step as the runtime would run it by these means, on fake tensors."""
-    options = replace(options, optimizers=(), backend="aot_eager")
+def rehearsed(job: Job, size: int, means: Means, is_stock: bool = False) -> Rehearsed:
+    """The step as the runtime would run it by these means, on fake tensors.
+
+    A stock step has whole logits, and its caller keeps only the loss, as trainers do.
+    """
+    chunk = False if is_stock else job.options.chunk
+    options = replace(job.options, optimizers=(), backend="aot_eager", chunk=chunk)
     blocks = job.request.blocks or "auto"
     driver = Driver(job.model, options, {}, [], {"dynamic": False}, blocks, "count")
     if isinstance(job.model, nn.Module) and (enabled := attach.enabled_step(job.model)):
@@ -53,7 +56,10 @@ def rehearsed(job: Job, size: int, means: Means, options: Options) -> Rehearsed:
         signature, plans = Signature.of(arguments), driver.planner.assignments()
         call = _Repeating(driver.regions, means, account, signature, *plans)
         with attach.while_running(call):
-            outcome = call.outcome(tensors_among(call.run(job.model, *arguments)))
+            with job.autocast():
+                results = tensors_among(call.run(job.model, *arguments))
+            results = [x for x in results if is_stock and x.numel() == 1] or results
+            outcome = call.outcome(results)
     driver.limits.close()
     uses = Counter(key for taken in call.taken.values() for key in taken)
     own = (call.taken.get(visit, {}).items() for visit in outcome.visits)

@@ -64,7 +64,8 @@ class Unit(NamedTuple):
         """Of weights that are not sharded yet, under `fully_shard` with its defaults."""
         sizes = [(x.nbytes, x.nbytes * x.requires_grad) for x in weights]
         gathered, gradients = sum(x for x, _ in sizes), sum(x for _, x in sizes)
-        return cls(is_block, gathered, gradients, gradients, gradients // ranks, not is_block)
+        shards = gradients // ranks * (1 if is_block else 2)  # as in `_unit`
+        return cls(is_block, gathered, gradients, gradients, shards, not is_block)
 
 
 class Buffers(NamedTuple):
