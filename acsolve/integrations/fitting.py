@@ -10,12 +10,22 @@ from torch import nn
 from acsolve.core.budget import Amount
 from acsolve.core.errors import InputError
 from acsolve.integrations.enabling import LIBRARIES
-from acsolve.integrations.overrides import applied
+from acsolve.integrations.overrides import Override, applied
 from acsolve.pytorch.fit.blocks import ByBlock, blocks_of
 from acsolve.pytorch.fit.job import Job
 from acsolve.pytorch.fit.search import Fit, Search
 from acsolve.pytorch.fit.whole import Whole
 from acsolve.pytorch.step import compile
+
+
+def experts_on_fakes() -> list[Override]:
+    """A fake `grouped_mm` takes only bfloat16, which transformers allows for only under Dynamo."""
+    module = sys.modules.get("transformers.integrations.moe")
+    return (
+        [Override(vars(module), "is_torchdynamo_compiling", lambda _: lambda: True)]
+        if module
+        else []
+    )
 
 
 def fit(
@@ -62,6 +72,6 @@ def fit(
     modules = list(job.model.modules()) if is_enabled else []  # type: ignore[attr-defined]
     by_block = blocks_of(job) or (is_enabled and job.options.backend == "eager")
     search = Search(ByBlock(job) if by_block else Whole(job))
-    with applied([override for find in LIBRARIES for override in find(modules)]):
+    with applied([*(x for find in LIBRARIES for x in find(modules)), *experts_on_fakes()]):
         size = search.largest(first, most)
         return Fit(size, job.options.limit, search.rows(size), job.resident(size))

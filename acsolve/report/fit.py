@@ -4,8 +4,8 @@ import argparse
 import gc
 import json
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ import transformers
 
 from acsolve.core.budget import format_bytes
 from acsolve.core.errors import BudgetError, InputError
+from acsolve.integrations.fitting import experts_on_fakes
+from acsolve.integrations.overrides import applied
 from acsolve.planning.report import describe_parts
 from acsolve.pytorch.fit.blocks import ByBlock, Way, Ways, blocks_of
 from acsolve.pytorch.fit.job import Job
@@ -71,10 +73,8 @@ class Question:
             blocks="auto",
         )
         device = "cpu" if options.gpu == "cpu" else "cuda"
-        # This is how PEFT's `prepare_model_for_kbit_training` leaves a model, and how it is run.
-        is_widened = bool(options.quantize) and options.dtype == "float32"
-        autocast = partial(torch.autocast, "cpu", torch.bfloat16, is_widened)
-        self.job = Job(net, self._inputs, request, device, stage, options.gpus, autocast)
+        self._is_widened = bool(options.quantize) and options.dtype == "float32"
+        self.job = Job(net, self._inputs, request, device, stage, options.gpus, self._running)
         if not blocks_of(self.job):
             raise InputError(f"{options.model!r} has no stack of layers to plan: use acsolve.fit")
         self.forecast = ByBlock(self.job)
@@ -93,6 +93,12 @@ class Question:
         if not self.is_text:
             return (size,)
         return (self._batch, size) if self._seeks_length else (size, self._length)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """A 4-bit model that PEFT has widened to float32 is trained under autocast."""
+        with torch.autocast("cpu", torch.bfloat16, self._is_widened), applied(experts_on_fakes()):
+            yield
 
     def _inputs(self, size: int) -> dict[str, torch.Tensor]:
         shape, names = self.shape(size), ("input_ids" if self.is_text else "pixel_values", "labels")

@@ -9,6 +9,7 @@ import transformers
 import acsolve
 from acsolve.cli import main
 from acsolve.pytorch.check import measure
+from acsolve.pytorch.costs.kernel import Kernel, flops
 from acsolve.pytorch.rewrites import micro_batches
 from tests.pytorch.helpers import planned, tower
 
@@ -137,6 +138,20 @@ def test_cards_share_the_weights_and_four_bits_shrink_them(tmp_path, capsys):
     assert weights[1] == weights[0] // 8 and not (one["fits"] or one["fits_with_host"])
     assert weights[0] - weights[2] == pytest.approx(frozen * (2 - 1 / 2 - 4 / 64), rel=0.03)
     assert one["lowest_with_host_bytes"] < one["lowest_bytes"] and one["host_bytes"] > 2 * frozen
+
+
+def test_experts_are_priced_as_products_and_fit_in_any_type(tmp_path, capsys):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    transformers.MixtralConfig(num_key_value_heads=2, **sizes).save_pretrained(tmp_path)
+    flags = "--memory 10GB --batch 1 --length 512 --dtype"
+    narrow, wide = (answer(capsys, tmp_path, f"{flags} {x}") for x in ("bfloat16", "float32"))
+    assert 1.5 < wide["plain_bytes"] / narrow["plain_bytes"] < 2.1
+    x, experts = (torch.empty(*x, dtype=torch.bfloat16) for x in ((64, 16), (4, 16, 32)))
+    for operands in (
+        (x, experts),
+        (x.T, torch.empty(64, 32)),
+    ):  # forward, and the experts' gradient
+        assert flops(Kernel.of(torch.ops.aten._grouped_mm.default, operands, {}, None)) == 2**16
 
 
 def test_the_command_answers_from_a_config_with_no_card(tmp_path, capsys):

@@ -28,6 +28,7 @@ _SAME_FLOPS = {
 }
 # Their third argument is the shape of the weight that they unpack.
 _PACKED_PRODUCTS = ("bitsandbytes.gemm_4bit", "bitsandbytes.gemv_4bit")
+_GROUPED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 
 
 class Kernel(NamedTuple):
@@ -85,6 +86,9 @@ def flops(kernel: Kernel) -> int:
     packet: Any = getattr(kernel.target, "overloadpacket", None)
     if str(packet) in _PACKED_PRODUCTS:
         return 2 * math.prod(kernel.inputs[0].shape[:-1]) * math.prod(kernel.args[2])
+    if str(packet) in _GROUPED_PRODUCTS:  # a matrix is divided among the groups, and a stack is not
+        left, right = (layout.shape for layout in kernel.inputs[:2])
+        return 2 * math.prod(left if len(right) > 2 else left[-2:]) * right[-1]
     formula = flop_registry.get(_SAME_FLOPS.get(packet, packet))
     if formula is None:
         return 0

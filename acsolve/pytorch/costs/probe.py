@@ -256,8 +256,3 @@ def _runnable(kernel: Kernel) -> bool:
         return True
     types = {layout.dtype for layout in kernel.inputs}
     return types.isdisjoint((torch.int32, torch.int64)) and "assert" not in name
-
-
-def _ever(device: torch.device, statistic: str) -> int:
-    """How much of one of `torch.cuda.memory_stats` has been allocated so far, freed or not."""
-    return int(torch.cuda.memory_stats_as_nested_dict(device)[statistic]["all"]["allocated"])

@@ -31,14 +31,14 @@ class Job:
         device: str | torch.device | None,
         say: Callable[[str], None],
         gpus: int = 1,
-        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        around_forward: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         """With several `gpus`, FSDP2 shards each block and the root, and the job is one rank's."""
         options, limit = request.options, request.options.limit
         if limit.kind != "peak" or not (limit.whole or limit.size):
             raise InputError("fit needs memory=, or a peak in bytes")
         self.model, self._make_inputs, self.say = uncompiled(model), make_inputs, say
-        self.request, self.gpus, self.autocast = request, gpus, autocast
+        self.request, self.gpus, self.around_forward = request, gpus, around_forward
         self._holdings = Holdings(self.model, options.optimizers, meta_as=device or "cpu")
         self.device = self._holdings.device()
         self.on_meta = any(x.is_meta for x in self._holdings.weights)

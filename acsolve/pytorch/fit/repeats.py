@@ -56,7 +56,7 @@ def rehearsed(job: Job, size: int, means: Means, is_stock: bool = False) -> Rehe
         signature, plans = Signature.of(arguments), driver.planner.assignments()
         call = _Repeating(driver.regions, means, account, signature, *plans)
         with attach.while_running(call):
-            with job.autocast():
+            with job.around_forward():
                 results = tensors_among(call.run(job.model, *arguments))
             results = [x for x in results if is_stock and x.numel() == 1] or results
             outcome = call.outcome(results)
