@@ -191,7 +191,7 @@ CAUSES = """\
 - **today's loss**: transformers now widens this model's logits to float32 for the loss, and \
 4.48.1 did not. `tests/cuda/test_engines.py` checks today's prediction against today's code.
 - **experts**: transformers now holds a layer's experts in two tensors, and no longer in linear \
-layers. bitsandbytes quantizes only linear layers, so `fit` leaves the experts in 16 bits.
+layers. bitsandbytes quantizes only linear layers, so `fit` leaves the experts in `--dtype`.
 - **not found**: these runs take more than their weights and activations explain."""
 
 HEADER = ["model", "training", "cards", "batch", "measured peak", "predicted peak", "ratio"]

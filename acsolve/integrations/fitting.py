@@ -21,11 +21,11 @@ from acsolve.pytorch.step import compile
 def experts_on_fakes() -> list[Override]:
     """A fake `grouped_mm` takes only bfloat16, which transformers allows for only under Dynamo."""
     module = sys.modules.get("transformers.integrations.moe")
-    return (
-        [Override(vars(module), "is_torchdynamo_compiling", lambda _: lambda: True)]
-        if module
-        else []
-    )
+
+    def narrowed(can_use: Any) -> Any:
+        return lambda x, weight, *rest: weight.dtype is torch.bfloat16 and can_use(x, weight, *rest)
+
+    return [Override(vars(module), "_can_use_grouped_mm", narrowed)] if module else []
 
 
 def fit(
