@@ -1,7 +1,7 @@
 """The memory of DeepSpeed's ZeRO, worked out from its optimizer's own attributes."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +28,7 @@ def held_by(zero: Any) -> list[Tensor]:
     return list(tensors([vars(zero), zero.optimizer.state, buckets]))
 
 
-def bytes_in_backward(zero: Any, weights: list[Tensor]) -> int:
+def bytes_in_backward(zero: Any, weights: Sequence[Tensor]) -> int:
     """Its buffers take the gradients as they come, so the weights are marked to keep none."""
     counts = [getattr(x, "ds_numel", x.numel()) for x in weights]
     trained = [count for count, x in zip(counts, weights, strict=True) if x.requires_grad]
