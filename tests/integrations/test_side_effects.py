@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import acsolve
+from acsolve.pytorch.explain import report
 
 W, V = 16, 64
 LOWEST = {"peak": "min", "backend": "eager"}  # "eager" only saves the time of tracing
@@ -373,3 +374,40 @@ def test_peft_adapters_are_switched_between_two_calls():
 
     found = trained(lambda model: acsolve.enable(model, **LOWEST))
     torch.testing.assert_close(found, trained(lambda model: None), rtol=1e-3, atol=1e-5)
+
+
+class Branch(Block):
+    """Eager saves nothing of its input, so the caller may overwrite that."""
+
+    def forward(self, x):
+        return self.dense(x + 1)
+
+
+class Overwriting(Branch):
+    def forward(self, x):
+        return self.dense(x.mul_(2) + 1)
+
+
+@pytest.mark.parametrize("by_a_block", [False, True])
+def test_the_input_of_a_traced_block_is_overwritten_later(by_a_block):
+    class Net(Language):
+        def body(self, hidden):
+            for layer, other in zip(self.layers, self.others, strict=True):
+                branch = layer(hidden)
+                hidden = other(hidden) + branch if by_a_block else hidden.add_(branch)
+            return hidden
+
+    def make():
+        model = Net(Branch)
+        model.others = nn.ModuleList(Overwriting() for _ in model.layers)
+        return model
+
+    same_as_eager(make, peak="min", backend="aot_eager", blocks=(Branch, Overwriting))
+
+
+def test_a_traced_block_holds_its_input_once_and_runs_again_once():
+    model = acsolve.enable(Language(Deep, depth=8), peak="min", backend="aot_eager", chunk=False)
+    step(model)
+    found = report(model)
+    assert not any(plan.is_run_again for plan in found.calls)
+    assert found.extra_cost < 1.5 * found.checkpointing_cost

@@ -69,8 +69,9 @@ class Joint:
             for node in module.graph.find_nodes(op="placeholder")
             if origin.parameters.get(compat.place_of(node.meta.get("desc")))
         )
+        setting = Setting(forward_outputs, parameters, origin.whole, fused, origin.is_block)
         for rewrite in PASSES:
-            rewrite(module, Setting(forward_outputs, parameters, origin.whole, fused))
+            rewrite(module, setting)
         shapes = Shapes(module.graph)
         return cls(module, forward_outputs, origin, cost, fused, parameters, shapes, cap)
 

@@ -29,6 +29,7 @@ from acsolve.pytorch.regions import backward
 from acsolve.pytorch.regions.calls import CHANGED_UNSEEN, Keeper, RegionCall
 from acsolve.pytorch.regions.checksums import checksum, differing
 from acsolve.pytorch.regions.state import SMALL_BYTES, Modes
+from acsolve.pytorch.regions.storages import storages
 
 Freed = frozenset[int]  # the places of the weights whose gradients a plan has no room to keep
 
@@ -219,7 +220,16 @@ class TracedCall(RegionCall):
         if not region.is_repeatable or any(x.nbytes > SMALL_BYTES for x in overwritten):
             self.obstacle = "it has effects"
         for tensor in overwritten:
+            keeper.before_write(tensor)
             self.before_write(tensor)
+
+    def before_write(self, tensor: Tensor) -> None:
+        """A plan may have saved an input that eager would not. A second run reads its old value."""
+        super().before_write(tensor)
+        written = storages([tensor]).keys()
+        for slot in self.slots() if not self.obstacle else ():
+            if not written.isdisjoint(storages([slot.tensor])):
+                slot.tensor = None
 
     def allow_double_backward(self, results: Sequence[Any]) -> None:
         """A compiled backward cannot be differentiated, so under `create_graph` it runs eagerly."""

@@ -43,6 +43,9 @@ class Keeper(Protocol):
     def track(self, storage: UntypedStorage) -> None:
         """Count this memory as the step's."""
 
+    def before_write(self, tensor: Tensor) -> None:
+        """This tensor, which earlier calls may have read, is about to be overwritten."""
+
     def before_backward(self, call: "RegionCall") -> None:
         """Make room for this call's backward."""
 

@@ -22,6 +22,7 @@ class Setting(NamedTuple):
     parameters: frozenset[str]  # by the name of the placeholder
     is_full_graph: bool  # whether the graph is all of the step
     fused: bool  # whether Inductor will compile it
+    is_block: bool = False
 
 
 class Split(NamedTuple):

@@ -83,7 +83,7 @@ def _seeds(graph: Graph, parameters: Collection[str]) -> Iterator[tuple[Node, Ro
     """For the first two dimensions of each input, largest first, the first layer they reach."""
     given = (node for node in graph.find_nodes(op="placeholder") if is_tensor(node))
     inputs = [n for n in given if n.name not in parameters and not roles.is_backward_input(n)]
-    inputs.sort(key=lambda node: (value(node).requires_grad, -count(shape(node))))
+    inputs.sort(key=lambda node: -count(shape(node)))
     for node in inputs:
         for dim, size in enumerate(shape(node)[:2]):
             if count([size]) > 1 and (seed := _first_layer(node, Rows((dim,)))):
@@ -113,8 +113,7 @@ def _split(editor: Editor, forward_outputs: int, name: str, rows: Rows) -> Rewri
     seed = next(node for node in graph.nodes if node.name == name)
     separate_draws(editor)
     inputs = graph.find_nodes(op="placeholder")
-    learned = [node for node in inputs if is_tensor(node) and value(node).requires_grad]
-    region, stuck = follow(editor, [seed], rows, learned)
+    region, stuck = follow(editor, [seed], rows)
     forward = ancestors(forward_results(graph, forward_outputs))
     trunk = ancestors(filter(is_layer, forward))
     for blocked in (blocked for blocked in stuck if blocked.node in trunk):

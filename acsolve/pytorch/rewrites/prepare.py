@@ -67,10 +67,12 @@ def keep_old_values(joint: fx.GraphModule, setting: Setting) -> None:
     """Let ops read a copy of each input that may be overwritten before backward is done.
 
     These are the inputs that the step changes, and the volatile ones, which another graph of the
-    step may change. The emitter drops a copy that the schedule turns out not to need.
+    step may change. The emitter drops a copy that the schedule turns out not to need. A block's
+    hidden states are too large for that, so its call copies one only when it is overwritten.
     """
     forward = roles.forward_nodes(joint, setting.forward_outputs)
     changed = _changed_inputs(joint)
+    hidden = _differentiable_inputs(joint, setting) if setting.is_block else set()
     for node in joint.graph.find_nodes(op="placeholder"):
         readers = _readers(node)
         if node in changed and _changed_only_in_backward(node):
@@ -79,7 +81,7 @@ def keep_old_values(joint: fx.GraphModule, setting: Setting) -> None:
                 reader.meta["partitioner_tag"] = "must_be_in_backward"
             readers = [reader for reader in readers if reader in forward]
         steady = setting.is_full_graph or node.name in setting.parameters or roles.is_tangent(node)
-        volatile = not steady and not any(value.requires_grad for value in tensors_of(node))
+        volatile = not steady and node not in hidden
         # If backward itself reads a volatile input, eager forbids changing it too.
         if readers and (node in changed or (volatile and forward.issuperset(readers))):
             _snapshot(node, readers)
@@ -158,6 +160,14 @@ def _is_pure(node: fx.Node) -> bool:
     if roles.is_view(node) or roles.is_size(node) or roles.is_result(node):
         return "unbacked_bindings" not in node.meta
     return not (roles.draws(node) or roles.pin(node) or "empty" in str(node.target))
+
+
+def _differentiable_inputs(joint: fx.GraphModule, setting: Setting) -> set[fx.Node]:
+    """Traced values are detached, so only their gradients show which they are."""
+    inputs = (x for x in joint.graph.find_nodes(op="placeholder") if not roles.is_backward_input(x))
+    primals = (x for x in inputs if not compat.is_token(x.meta.get("desc")))
+    gradients = roles.outputs(joint)[setting.forward_outputs :]
+    return {x for x, gradient in zip(primals, gradients, strict=False) if gradient is not None}
 
 
 def _changed_inputs(joint: fx.GraphModule) -> set[fx.Node]:
