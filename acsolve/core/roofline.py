@@ -15,6 +15,7 @@ class Roofline:
     name: str = "custom"
     # For ops whose target has one of these words, how many times slower they move their bytes.
     slowdowns: tuple[tuple[str, float], ...] = ()
+    overlaps: bool = True  # whether a kernel moves bytes while it computes, or does each in turn
 
     def __post_init__(self) -> None:
         rates = (self.flops_per_second, self.bytes_per_second, self.half_flops_per_second or 1)
@@ -28,7 +29,8 @@ class Roofline:
     ) -> int:
         rate = (half and self.half_flops_per_second) or self.flops_per_second
         slowdown = next((factor for word, factor in self.slowdowns if word in target), 1)
-        seconds = max(flops / rate, slowdown * bytes_moved / self.bytes_per_second)
+        parts = flops / rate, slowdown * bytes_moved / self.bytes_per_second
+        seconds = max(parts) if self.overlaps else sum(parts)
         return max(1, round(1e9 * (seconds + kernels * self.launch_seconds)))
 
 
@@ -75,10 +77,10 @@ _CPU_SLOWDOWNS = (
 )
 
 # The GPUs' figures are NVIDIA's for the 80 GB SXM cards, without sparsity or TF32. The CPU's are
-# round figures for one server core, where nothing hides the time that Python takes for an op and
-# for the views around it. Only the ratios matter to a plan.
+# round figures for one server core, which packs a product's operands before it multiplies them,
+# and where nothing hides the time that Python takes for an op. Only the ratios matter to a plan.
 PRESETS = {
-    "cpu": Roofline(75e9, 25e9, launch_seconds=35e-6, name="cpu", slowdowns=_CPU_SLOWDOWNS),
+    "cpu": Roofline(90e9, 25e9, 10e-6, name="cpu", slowdowns=_CPU_SLOWDOWNS, overlaps=False),
     "a100": Roofline(19.5e12, 2.039e12, half_flops_per_second=312e12, name="a100"),
     "h100": Roofline(67e12, 3.35e12, half_flops_per_second=989e12, name="h100"),
 }
