@@ -95,7 +95,8 @@ class Driver:
         ladder, refusals = self._ladder(asked), list[Refusal]()
         for rung in ladder:
             try:
-                result = self._attempt(rung, asked)
+                with self.limits.room.forgiving(Refusal):
+                    result = self._attempt(rung, asked)
             except Refusal as refusal:
                 refusals.append(refusal.with_traceback(None))
                 if not refusal.is_undone or refusal.is_hopeless:

@@ -169,7 +169,8 @@ class Account:
         device, room = device or self.device, self.room
         if room.reads_allocator(device):
             left = room.ceiling(device) - allocator.read(device).allocated
-            left -= self.reserved * (not self._in_backward)
+            passing = room.passing.bytes if room.passing else 0
+            left -= max(0, self.reserved - passing) * (not self._in_backward)
             return self.overhead.within(left + self.tally.bytes) - self.tally.bytes
         others = self.others() if room.limit.size or room.limit.whole else ()
         used = self.tally.bytes + sum(account.tally.bytes for account in others)

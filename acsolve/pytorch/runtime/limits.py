@@ -49,6 +49,7 @@ class Limits:
             if not room.accounts:
                 placement.prepare()
             self.holdings.place(placement.device, placement.on_host(), placement.window)
+            room.passing = placement.stream.copier.passing if placement.window else None
         account = Account(room, device := self.holdings.device(arguments), volume)
         if regions and regions.is_distributed and limit.kind == "peak":
             room.sharding = Sharding(regions.model, regions.blocks_found)

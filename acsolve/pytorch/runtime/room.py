@@ -2,6 +2,8 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -64,6 +66,7 @@ class Room:
         self.limit, self._offload, self._hosts = limit, offload, dict[torch.device, Host]()
         self.blocks = 0  # in the model
         self.in_transit = 0  # the bytes of one call's tensors, on their way to or from the host
+        self.passing: Tally | None = None  # streamed weights, in the window that is kept for them
         self.accounts: weakref.WeakSet[Account] = weakref.WeakSet()  # that wait for a backward
         self.most_pending = 1  # that have ever waited together
         self.sharding, self.buffers = Sharding(), Buffers()  # of FSDP2
@@ -135,6 +138,18 @@ class Room:
             self._raised[device] += 1
         self._failures[device] = reading.failures
         self._ceilings[device] = min(allocator.ceiling(device), self.asked or 2**62)
+
+    @contextmanager
+    def forgiving(self, failure: type[BaseException]) -> Iterator[None]:
+        """A call that is refused was too large, so its failed allocations widen no margin."""
+        raised = self._raised.copy()
+        try:
+            yield
+        except failure:
+            for device in self._failures:
+                self._failures[device] = allocator.read(device).failures
+            self._raised, self._emptied = raised, Counter()
+            raise
 
     def ceiling(self, device: torch.device) -> int:
         if device not in self._ceilings:

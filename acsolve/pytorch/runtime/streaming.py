@@ -18,7 +18,7 @@ from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.regions import backward, compat
 from acsolve.pytorch.regions.meter import unmetered
 from acsolve.pytorch.regions.signature import tensors_among
-from acsolve.pytorch.regions.storages import storages
+from acsolve.pytorch.regions.storages import Tally, storages
 from acsolve.pytorch.regions.trace import STREAMED
 
 _SMALLEST_PINNED = MIB  # a smaller tensor shares its pages with others, and is copied as quickly
@@ -34,6 +34,7 @@ class Copier:
         )
         self._leaving: list[tuple[Tensor, Any]] = []  # gradients, each until its copy has ended
         self._pinned: dict[int, weakref.finalize[Any, Any]] = {}
+        self.passing = Tally(device)  # the copies that are on the device for one block's turn
 
     def fetch(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Any:
         """Start copying each host tensor into its place. Gives the event that ends that."""
@@ -122,6 +123,7 @@ class Lease:
                 for copy, size in zip(self._copies, self._sizes, strict=True):
                     if not copy.untyped_storage().nbytes():
                         copy.untyped_storage().resize_(size)
+                    self._copier.passing.add(copy.untyped_storage())
                 self._event = self._copier.fetch(
                     list(zip(self._sources, self._copies, strict=True))
                 )
@@ -132,6 +134,8 @@ class Lease:
         self._copier.wait(self._event)
 
     def free(self) -> None:
+        for key in storages(self._copies):
+            self._copier.passing.remove(key)
         if self.is_filled and not self.stays:
             self._copier.wait(self._event)
             for copy in self._copies:
