@@ -169,3 +169,16 @@ def test_an_outer_torch_compile_keeps_the_cap():
 def test_bad_input_is_named(model, options, cause):
     with pytest.raises(acsolve.InputError, match=cause):
         acsolve.enable(model, **options)(torch.ones(1))
+
+
+def test_a_call_is_not_let_over_the_cap_by_the_measurements_of_a_larger_one():
+    def stack(cap):
+        layers = (nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8)) for _ in range(3))
+        return enabled(nn.Sequential(*layers), peak=cap, backend="eager")
+
+    longer, shorter, lowest = torch.randn(512, 8), torch.randn(480, 8), stack("min")
+    lowest(shorter).sum().backward()
+    model = stack(int(0.95 * peak(lowest, lambda: lowest(shorter).sum().backward())))
+    for x in (longer, shorter):
+        with pytest.raises(acsolve.BudgetError):
+            model(x)

@@ -12,8 +12,9 @@ import torch
 
 import acsolve
 from acsolve.pytorch.regions.calls import RegionCall
+from acsolve.pytorch.runtime.account import Account
 from acsolve.pytorch.runtime.ladder import History
-from acsolve.pytorch.runtime.ledger import Account, ledger_of
+from acsolve.pytorch.runtime.ledger import ledger_of
 from tests.integrations.stacks_of_blocks import trained
 from tests.pytorch.helpers import tower
 

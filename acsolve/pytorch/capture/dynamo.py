@@ -16,7 +16,8 @@ from torch import Tensor, fx, nn
 
 from acsolve.core.errors import AcsolveError, InputError
 from acsolve.pytorch import compat
-from acsolve.pytorch.capture.logits import ancestors, deferring_logits
+from acsolve.pytorch.capture.logits import deferring_logits
+from acsolve.pytorch.fx.nodes import ancestors
 
 Code = Callable[..., Any]
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from acsolve.pytorch import compat
+from acsolve.pytorch.fx.nodes import ancestors
 from acsolve.pytorch.regions.deferred import WIDENING, deferred_linear
 
 Code = Callable[..., Any]
@@ -89,15 +90,6 @@ def _program(
         )
     graph.output(copies[result])
     return fx.GraphModule({}, graph).forward, operands
-
-
-def ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
-    found = set(nodes)
-    while nodes:
-        new = set(nodes.pop().all_input_nodes) - found
-        found |= new
-        nodes += new
-    return found
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

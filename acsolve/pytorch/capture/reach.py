@@ -14,13 +14,6 @@ from acsolve.pytorch import compat
 _STATEFUL = (nn.Module, Tensor, torch.Generator)
 
 
-def tensors_in(roots: object) -> list[Tensor]:
-    """Parameters, buffers, inputs, and the other tensors that a step can reach."""
-    found, tables = holders(roots)
-    held = compat.tree_leaves([list(table.values()) for table in tables])
-    return [x for x in (*found, *held) if isinstance(x, Tensor)]
-
-
 def holders(roots: object) -> tuple[list[object], list[dict[str, Any]]]:
     """What `roots` reach, and the tables in which its modules keep their attributes."""
     found = list(_reachable(roots, set()))

@@ -44,7 +44,9 @@ def variants_of(
     counts, declined, chunked, warnings = [1], tuple[str, ...](), tuple[str, ...](), list[str]()
     if chunk not in (False, 1) and (chunk != "auto" or limit.kind == "peak"):
         _, loss = joint.rewritten(Variant(chunks=2))
-        chunked, declined = tuple(split.label for split in loss.splits), loss.declined
+        # The advice on what was declined is about a loss, which a block does not have.
+        declined = () if joint.origin.is_block else loss.declined
+        chunked = tuple(split.label for split in loss.splits)
         if loss.splits:
             rows = max(split.most for split in loss.splits)
             counts = _doubling(rows, most) if chunk == "auto" else [int(chunk)]
@@ -82,7 +84,8 @@ def _splits(joint: Joint, options: Options, sizes: Sizes, most: int) -> Splits:
     failures: list[str] = []  # of the bodies that were asked for
 
     def batches() -> Offer:
-        if joint.totals or not (joint.origin.trains and options.micro_batches):
+        origin = joint.origin
+        if joint.totals or origin.is_block or not (origin.trains and options.micro_batches):
             return Offer()
         _, found = joint.rewritten(Variant(batches=2))
         regions = (Region(label, _batch_counts(rows)) for label, rows, _ in found.splits)

@@ -4,11 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._guards import TracingContext, tracing
-
-running_node = torch._C._current_autograd_node
 
 
 class Tracing:

@@ -23,6 +23,7 @@ from acsolve.pytorch.capture.joint import Joint
 from acsolve.pytorch.capture.variants import variants_of
 from acsolve.pytorch.executors import compat
 from acsolve.pytorch.executors.build import Builder, CompiledGraph, Retraced
+from acsolve.pytorch.executors.gradients.compat import running_node
 from acsolve.pytorch.executors.inductor.dry_run import dry_run
 from acsolve.pytorch.fx.values import Sizes
 from acsolve.pytorch.regions import backward
@@ -244,7 +245,7 @@ class TracedCall(RegionCall):
                 tangents = {
                     places[n]: x for n, x in enumerate(given) if n in places and x is not None
                 }
-                gradients = alive._gradients(tangents, compat.running_node().next_functions)
+                gradients = alive._gradients(tangents, running_node().next_functions)
                 return tuple(
                     b if a is not None and b is not None else a
                     for a, b in zip(found, gradients, strict=True)
@@ -254,7 +255,7 @@ class TracedCall(RegionCall):
         # A hook after a node keeps its gradients alive, so it is added only when it is needed.
         def before(_: object) -> None:
             if torch.is_grad_enabled() and not added:
-                added.append(compat.running_node().register_hook(differentiable))
+                added.append(running_node().register_hook(differentiable))
 
         added: list[object] = []
         node.register_prehook(before)

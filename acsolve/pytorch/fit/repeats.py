@@ -23,7 +23,7 @@ from acsolve.pytorch.runtime.attach import Attachment
 from acsolve.pytorch.runtime.call import StepCall
 from acsolve.pytorch.runtime.driver import Driver
 from acsolve.pytorch.runtime.ladder import Rung
-from acsolve.pytorch.runtime.outcome import Outcome, TracedVisit, Visit
+from acsolve.pytorch.runtime.outcome import Outcome, Visit
 from acsolve.pytorch.runtime.regions import Means
 
 _SETTINGS = (bool, float, str, type(None))  # a module's integers may be only its place in a stack
@@ -100,8 +100,6 @@ class _Repeating(StepCall):
         results: Sequence[Any],
     ) -> None:
         super()._note(visit, call, arguments, results)
-        if isinstance(visit, TracedVisit):  # as in a real call, which sizes the loss's chunks by it
-            self._block_need = max(self._block_need, *visit.plan.footprint)
         self._noted.append((visit, _identities(arguments), _identities(results)))
 
     def _remember(self, kind: Hashable, tensors: list[Tensor], result: Any) -> None:

@@ -21,10 +21,10 @@ from acsolve.pytorch.offload.far import FarMemory
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.checksums import Checksum, checksum, differing
 from acsolve.pytorch.regions.meter import Mode, unmetered
-from acsolve.pytorch.regions.parcels import Parcel
+from acsolve.pytorch.regions.parcels import Held, Parcel, held_only_by
 from acsolve.pytorch.regions.signature import tensors_among
 from acsolve.pytorch.regions.slots import Form, Input, Level, Slot
-from acsolve.pytorch.regions.state import SMALL_BYTES, State
+from acsolve.pytorch.regions.state import State
 from acsolve.pytorch.regions.storages import Tally, storages, storages_on
 
 CHANGED_UNSEEN = (
@@ -294,26 +294,9 @@ class RegionCall:
         self.inputs_away = 0
         self._count()
 
-    def _own_storages(self, of_inputs: bool) -> list[tuple[UntypedStorage, list[Any]]]:
-        """Those that the step made and only this call holds, each with what holds it here."""
-        made, holders = self.keeper.tally.sizes, dict[int, list[Any]]()
-        everything: list[Input | Slot] = [*self.inputs, *self.slots()]
-        for holder in everything:
-            tensor = holder.tensor
-            if type(tensor) is Tensor and not (
-                tensor.is_conj() or tensor.is_neg() or holder.is_overwritten
-            ):
-                for key in storages_on(self.device, [tensor]).keys() & made.keys():
-                    holders.setdefault(key, []).append(holder)
-                    if isinstance(holder, Input) and holder.is_own:
-                        holder.fill(tensor.detach())  # so that its other holders can be counted
-        tensor = None
-        found = (
-            (x[0].tensor.untyped_storage(), x)
-            for key, x in holders.items()
-            if (key in self.reads) == of_inputs
-        )
-        return [(s, x) for s, x in found if compat.owners(s) == len(x) and s.nbytes() > SMALL_BYTES]
+    def _own_storages(self, of_inputs: bool) -> list[Held]:
+        found = held_only_by([*self.inputs, *self.slots()], self.keeper.tally)
+        return [held for key, held in found.items() if (key in self.reads) == of_inputs]
 
     # The second run
 

@@ -8,7 +8,30 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from acsolve.pytorch.offload.far import FarMemory, Wait
+from acsolve.pytorch.regions.compat import owners
 from acsolve.pytorch.regions.meter import unmetered
+from acsolve.pytorch.regions.slots import Input, Slot
+from acsolve.pytorch.regions.state import SMALL_BYTES
+from acsolve.pytorch.regions.storages import Tally, storages_on
+
+Held = tuple[UntypedStorage, list[Input | Slot]]  # a storage, and all that holds it
+
+
+def held_only_by(holders: Sequence[Input | Slot], made: Tally) -> dict[int, Held]:
+    """By address, the large storages that the step has `made`, and that nothing else holds."""
+    sharing: dict[int, list[Any]] = {}
+    for holder in holders:
+        tensor = holder.tensor
+        if type(tensor) is not Tensor or tensor.is_conj() or tensor.is_neg():
+            continue
+        for key in storages_on(made.device, [tensor]).keys() & made.sizes.keys():
+            if not holder.is_overwritten:
+                sharing.setdefault(key, []).append(holder)
+                if isinstance(holder, Input) and holder.is_own:
+                    holder.fill(tensor.detach())  # so that its other holders can be counted
+    tensor = None
+    found = ((key, x[0].tensor.untyped_storage(), x) for key, x in sharing.items())
+    return {k: (s, x) for k, s, x in found if owners(s) == len(x) and s.nbytes() > SMALL_BYTES}
 
 
 class Parcel:

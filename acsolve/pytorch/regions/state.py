@@ -8,7 +8,6 @@ notes what each holds. The walk is bounded, and `calls.py` checks a second run a
 import ctypes
 import functools
 import io
-import operator
 import random
 import sys
 import types
@@ -17,14 +16,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from acsolve.pytorch.compat import FakeTensor, version_of
-from acsolve.pytorch.regions import compat
+from acsolve.pytorch.regions import compat, places
 from acsolve.pytorch.regions.storages import PLAIN, storages
 
 SMALL_BYTES = 2**16  # a buffer up to this size is copied before each call, in case it changes
@@ -32,7 +31,6 @@ SMALL_BYTES = 2**16  # a buffer up to this size is copied before each call, in c
 _HOPS = 5  # from the call's own modules, through objects, functions and containers
 _MOST_OBJECTS = 4000  # besides those modules
 _LONGEST_WALKED = 256  # of a longer container, the entries are noted but not looked into
-_MISSING = object()
 _ATOMS = frozenset(
     (int, float, complex, bool, str, bytes, type(None), range, slice, types.BuiltinFunctionType)
 ) | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
@@ -79,13 +77,6 @@ class Modes:
             yield
 
 
-class _Place(NamedTuple):
-    """Something that a call may change: how to read it, and how to put a reading back."""
-
-    read: Callable[[Any], Any]
-    write: Callable[[Any, Any], object]
-
-
 class State:
     """What `roots` reach, as it is now. Of the tensors, only the small buffers are copied."""
 
@@ -94,7 +85,7 @@ class State:
         self.modules: list[nn.Module] = []  # those among the roots, with their submodules
         self.tensors: list[Tensor] = []
         self.own: list[Tensor] = []  # of those, the modules' weights and buffers
-        self._readings: list[tuple[_Place, Any, Any]] = []
+        self._readings: list[tuple[places.Place, Any, Any]] = []
         self._copies: dict[int, tuple[UntypedStorage, UntypedStorage | bytes]] = {}
         self._written: list[Tensor] = []
         self.modes, self._function_modes = Modes.now(), compat.function_modes()
@@ -102,9 +93,9 @@ class State:
         cards = {x.device for x in self.own if type(x) in PLAIN and x.is_cuda} | set(devices)
         generators = (torch.cuda.default_generators[c.index] for c in cards if c.type == "cuda")
         for generator in (torch.default_generator, *generators):
-            self._note(_TORCH_GENERATOR, generator)
-        self._shared: list[Any] = [(_PYTHON_GENERATOR, random, random.getstate())]
-        self._shared.append((_NUMPY_GENERATOR, np.random, np.random.get_state()))
+            self._note(places.TORCH_GENERATOR, generator)
+        self._shared: list[Any] = [(places.PYTHON_GENERATOR, random, random.getstate())]
+        self._shared.append((places.NUMPY_GENERATOR, np.random, np.random.get_state()))
         self._versions = [version_of(x) for x in self.tensors]
         self.has_large_buffers = False  # which only a dispatch mode can see being written
         for tensor in self.own:
@@ -113,12 +104,12 @@ class State:
                 and tensor.layout is torch.strided
                 and not _is_gathered(tensor)
             ):
-                self._note(_TENSOR, tensor)
+                self._note(places.TENSOR, tensor)
             if not (isinstance(tensor, nn.Parameter) or tensor.requires_grad):
                 self.keep(tensor, most=SMALL_BYTES)
                 self.has_large_buffers |= not self.has_kept(tensor)
         for table in compat.tables_of_all_modules():
-            self._note(_DICT, table)
+            self._note(places.DICT, table)
 
     def keep(self, tensor: Tensor, most: float = float("inf")) -> list[UntypedStorage]:
         """Copy a tensor that is about to be overwritten. Gives the memory that this takes."""
@@ -181,7 +172,7 @@ class State:
             for tensor, version in versions:
                 compat.set_version(tensor, version)
 
-    def _note(self, place: _Place, holder: Any) -> Any:
+    def _note(self, place: places.Place, holder: Any) -> Any:
         self._readings.append((place, holder, reading := place.read(holder)))
         return reading
 
@@ -207,17 +198,17 @@ class State:
                 continue
             seen.add(id(module))
             self.modules.append(module)
-            attributes = self._note(_DICT, vars(module))
+            attributes = self._note(places.DICT, vars(module))
             pending += attributes[compat.CHILDREN].values()
             found.append(type(module))
             for name, value in attributes.items():
                 if type(value) in _ATOMS or name in compat.IDLE_TABLES:
                     continue
                 if name in (compat.WEIGHTS, compat.BUFFERS):
-                    place = _WEIGHTS if name == compat.WEIGHTS else _DICT
+                    place = places.WEIGHTS if name == compat.WEIGHTS else places.DICT
                     self.own += (x for x in self._note(place, value).values() if x is not None)
                 elif isinstance(value, dict) and (not value or name == compat.CHILDREN):
-                    self._note(_DICT, value)
+                    self._note(places.DICT, value)
                 elif isinstance(value, Tensor):
                     self.own.append(value)
                 else:
@@ -232,12 +223,14 @@ class State:
             self.tensors.append(value)
             return ()
         if isinstance(value, dict):
-            return _if_short(self._note(_DICT, value).values())
+            return _if_short(self._note(places.DICT, value).values())
         if isinstance(value, list | set | deque):
-            return _if_short(self._note(_SET if isinstance(value, set) else _SEQUENCE, value))
+            return _if_short(
+                self._note(places.SET if isinstance(value, set) else places.SEQUENCE, value)
+            )
         if isinstance(value, tuple | frozenset):
             return _if_short(value)
-        for kind, place in _BY_TYPE:
+        for kind, place in places.BY_TYPE:
             if isinstance(value, kind):
                 return (
                     [self._note(place, value)] if kind is ContextVar else self._leaf(place, value)
@@ -257,8 +250,8 @@ class State:
             self.obstacle = f"it can reach a {type(value).__name__}, which cannot be rewound"
         return self._object(value)
 
-    def _leaf(self, place: _Place, value: Any) -> tuple[()]:
-        if place is not _ARRAY or (value.flags.writeable and value.nbytes <= SMALL_BYTES):
+    def _leaf(self, place: places.Place, value: Any) -> tuple[()]:
+        if place is not places.ARRAY or (value.flags.writeable and value.nbytes <= SMALL_BYTES):
             self._note(place, value)
         return ()
 
@@ -268,29 +261,29 @@ class State:
         if isinstance(value, types.ModuleType) or (foreign and not isinstance(value, nn.Module)):
             return ()
         slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-        found = list(self._note(_attributes(tuple(slots)), value)) if slots else []
+        found = list(self._note(places.attributes(tuple(slots)), value)) if slots else []
         if isinstance(table := getattr(value, "__dict__", None), dict):
-            found += self._note(_DICT, table).values()
+            found += self._note(places.DICT, table).values()
         return *found, type(value)
 
     def _class(self, kind: type) -> Iterator[Any]:
         names = tuple(name for name in vars(kind) if name == "__call__" or name[:2] != "__")
-        for value in self._note(_attributes(names), kind):
+        for value in self._note(places.attributes(names), kind):
             yield value.fget if isinstance(value, property) else getattr(value, "__func__", value)
 
     def _function(self, function: types.FunctionType) -> Iterable[Any]:
-        cells = [self._note(_CELL, cell) for cell in function.__closure__ or ()]
+        cells = [self._note(places.CELL, cell) for cell in function.__closure__ or ()]
         if _package(function) in _LIBRARIES:
             return cells
         names = _names_in(function.__code__)
         found = [
             *cells,
             *(function.__defaults__ or ()),
-            *self._note(_DICT, vars(function)).values(),
+            *self._note(places.DICT, vars(function)).values(),
         ]
         spaces = [function.__globals__]
         for space in spaces:
-            values = self._note(_variables(names), space)
+            values = self._note(places.variables(names), space)
             own = (x for x in values if isinstance(x, types.ModuleType) and space is spaces[0])
             spaces += (vars(x) for x in own if x.__name__.partition(".")[0] not in _LIBRARIES)
             found += values
@@ -300,7 +293,7 @@ class State:
 def contents(value: Any) -> Iterator[Callable[[], object]]:
     """For each container among a call's arguments, what puts back all that it now holds."""
     if isinstance(value, dict | list | deque):
-        place = _DICT if isinstance(value, dict) else _SEQUENCE
+        place = places.DICT if isinstance(value, dict) else places.SEQUENCE
         yield functools.partial(place.write, value, place.read(value))
     if isinstance(value, dict | list | deque | tuple):
         for inner in _if_short(value.values() if isinstance(value, dict) else value):
@@ -321,90 +314,9 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple({*code.co_names, *(name for x in inner for name in _names_in(x))})
 
 
-def _same(now: Any, then: Any) -> bool:
-    return len(now) == len(then) and all(map(operator.is_, now, then))
-
-
-def _entry(item: tuple[Any, Any]) -> tuple[Any, int]:
-    return item[0] if type(item[0]) is str else id(item[0]), id(item[1])
-
-
-def _write_dict(table: dict[Any, Any], reading: dict[Any, Any]) -> None:
-    if not (table or reading) or list(map(_entry, table.items())) == [
-        *map(_entry, reading.items())
-    ]:
-        return
-    # Entry by entry, since another thread may be reading the module whose attributes these are.
-    for key in table.keys() - reading.keys():
-        del table[key]
-    in_order = _same(table, list(reading)[: len(table)])
-    for key, value in reading.items():
-        if not in_order and key in table:
-            del table[key]
-        if table.get(key, _MISSING) is not value:
-            table[key] = value
-
-
-def _write_weights(table: dict[Any, Any], reading: dict[Any, Any]) -> None:
-    """FSDP swaps a weight for its shard and back, whenever it sees fit."""
-    if not any(hasattr(x, "device_mesh") for x in (*table.values(), *reading.values())):
-        _write_dict(table, reading)
-
-
 def _is_gathered(weight: Tensor) -> bool:
     """Whether an engine swaps its data as it sees fit."""
     return hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened")
-
-
-def _write_tensor(tensor: Tensor, reading: tuple[Tensor, bool]) -> None:
-    data, requires_grad = reading
-    if storages([tensor]).keys() != storages([data]).keys():
-        tensor.data = data
-    if tensor.requires_grad != requires_grad and tensor.is_leaf:
-        tensor.requires_grad = requires_grad
-
-
-def _write_items(container: Any, reading: list[Any]) -> None:
-    if not _same(container, reading):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(reading)
-
-
-@functools.lru_cache(maxsize=4096)
-def _variables(names: tuple[str, ...]) -> _Place:
-    def write(space: dict[str, Any], reading: list[Any]) -> None:
-        for name, value in zip(names, reading, strict=True):
-            if space.get(name, _MISSING) is not value:
-                space.pop(name) if value is _MISSING else space.update({name: value})
-
-    return _Place(lambda space: [space.get(name, _MISSING) for name in names], write)
-
-
-@functools.lru_cache(maxsize=4096)
-def _attributes(names: tuple[str, ...]) -> _Place:
-    def read(holder: Any) -> list[Any]:
-        if isinstance(holder, type):
-            return [vars(holder).get(name, _MISSING) for name in names]
-        return [getattr(holder, name, _MISSING) for name in names]
-
-    def write(holder: Any, reading: list[Any]) -> None:
-        for name, now, then in zip(names, read(holder), reading, strict=True):
-            if now is not then:
-                delattr(holder, name) if then is _MISSING else setattr(holder, name, then)
-
-    return _Place(read, write)
-
-
-def _read_cell(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable is not set yet
-        return _MISSING
-
-
-def _write_cell(cell: Any, reading: Any) -> None:
-    if reading is not _MISSING and _read_cell(cell) is not reading:
-        cell.cell_contents = reading
 
 
 def _copy_of(storage: UntypedStorage) -> UntypedStorage | bytes:
@@ -423,26 +335,3 @@ def _overwrite(storage: UntypedStorage, copy: UntypedStorage | bytes) -> None:
     elif size := min(copy.nbytes(), storage.nbytes()):
         with compat.without_modes():
             storage[:size].copy_(copy[:size])
-
-
-_DICT = _Place(lambda table: dict(table.items()), _write_dict)
-_WEIGHTS = _Place(dict, _write_weights)
-_SEQUENCE = _SET = _Place(list, _write_items)
-_TENSOR = _Place(lambda x: (x.data, x.requires_grad), _write_tensor)
-_CELL = _Place(_read_cell, _write_cell)
-_ARRAY = _Place(np.copy, np.copyto)
-_TORCH_GENERATOR = _Place(lambda g: g.clone_state(), lambda g, old: g.set_state(old.get_state()))
-_PYTHON_GENERATOR = _Place(lambda g: g.getstate(), lambda g, old: g.setstate(old))
-_NUMPY_GENERATOR = _Place(lambda g: g.get_state(), lambda g, old: g.set_state(old))
-_BIT_GENERATOR = _Place(
-    lambda g: g.bit_generator.state, lambda g, old: setattr(g.bit_generator, "state", old)
-)
-_VARIABLE = _Place(lambda v: v.get(_MISSING), lambda v, old: old is _MISSING or v.set(old))
-_BY_TYPE: tuple[tuple[type, _Place], ...] = (
-    (torch.Generator, _TORCH_GENERATOR),
-    (random.Random, _PYTHON_GENERATOR),
-    (np.random.RandomState, _NUMPY_GENERATOR),
-    (np.random.Generator, _BIT_GENERATOR),
-    (np.ndarray, _ARRAY),
-    (ContextVar, _VARIABLE),
-)

@@ -79,6 +79,7 @@ class Traced:
     gradients: dict[int | None, Gradient]  # by the index of the shared tensor
     is_exact: bool  # whether no eager code is counted at a larger size, or by an estimate
     varies: bool  # whether the data decided a size in the eager code
+    is_borrowed: bool = False  # whether it is counted at a larger size
 
     def uses(self) -> Counter[int | None]:
         """For each leaf, the number of calls that give it a gradient."""
@@ -109,7 +110,7 @@ class Trace:
         self._taken: list[Edge] = []  # where gradients will leave the regions
         self._given: dict[Edge, int | None] = {}  # and where they will enter them
         self._streamed: dict[int, int] = {}  # the call that each copy of a weight is for
-        self._is_exact, self.varies = True, False
+        self._is_exact, self._is_borrowed, self.varies = True, False, False
 
     def __enter__(self) -> None:
         meter = Meter(self._device, self._cost, self._guard)
@@ -202,7 +203,8 @@ class Trace:
         step = StepGraph(tuple(calls), tuple(shared), ones)
         visits = [x.visit for x in self._entries]
         self._taken, self._given = [], {}  # nodes, which keep the step's tensors alive
-        return Traced(step, tuple(visits), self._gradients, self._is_exact, self.varies)
+        flags = self._is_exact, self.varies, self._is_borrowed
+        return Traced(step, tuple(visits), self._gradients, *flags)
 
     def _measured(
         self,
@@ -250,6 +252,7 @@ class Trace:
             known.append(code := EagerCode(measurement, Part("", meter.cost, meter.flops), figures))
             del known[:-_MOST_KNOWN]
         predicted = code.measurement.backward
+        self._is_borrowed |= code.figures != figures
         self._is_exact &= code.figures == figures and (predicted is None or predicted.is_exact)
         return code
 

@@ -23,9 +23,10 @@ from acsolve.pytorch.regions.state import State, contents
 from acsolve.pytorch.regions.storages import PLAIN, storages_on
 from acsolve.pytorch.regions.trace import Trace
 from acsolve.pytorch.runtime import engines
+from acsolve.pytorch.runtime.account import Account, Overflow
 from acsolve.pytorch.runtime.assigning import Assignment
 from acsolve.pytorch.runtime.attach import Attachment, Role
-from acsolve.pytorch.runtime.ledger import Account, Overflow
+from acsolve.pytorch.runtime.logits import Logits
 from acsolve.pytorch.runtime.outcome import EagerVisit, Outcome, TracedVisit, Visit
 from acsolve.pytorch.runtime.regions import Means, Regions
 
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from acsolve.pytorch.executors.traced import TracedRegion
 
 _NORM_COPIES = 32  # of its input: about twelve in float32, and the rest of the step
-_EFFICIENT_ROWS = 1024  # in a chunk of the loss, since each chunk passes over the head's gradient
 
 
 class _NoSlots(Exception):
@@ -93,19 +93,15 @@ class StepCall:
         batch = next(iter(self.signature.sizes), None)
         return replace(outcome, batch=batch, chunks=self.chunks, unchunked=self.unchunked)
 
+    def can_undo(self, state: State | None) -> bool:
+        """Back to `state`. One rank alone cannot run a collective again."""
+        account = self.account
+        is_final = self.regions.is_distributed or account.has_exchanged or account.has_overwritten
+        return not (state is None or is_final or state.obstacle or state.changed())
+
     def undo(self, state: State | None) -> bool:
-        """Take back what it did since `state`. One rank alone cannot run a collective again."""
-        account, has_talked = (
-            self.account,
-            self.regions.is_distributed or self.account.has_exchanged,
-        )
-        if (
-            state is None
-            or state.obstacle
-            or has_talked
-            or account.has_overwritten
-            or state.changed()
-        ):
+        """Take back what it did. Whether it has now left no trace."""
+        if state is None or not self.can_undo(state):
             return self.means is Means.WHOLE and not self.trace.has_entries
         state.restore()
         return True
@@ -183,9 +179,8 @@ class StepCall:
         visit, arguments = EagerVisit(call.name, is_enclosed=call.is_enclosed), call.arguments
         result = call.run_as(region, account if self.is_limited else None, args, kwargs)
         visit.profile, visit.excess = call.profile, call.excess
-        visit.is_exact = (
-            call.profile.is_exact and call.profile.signature == call.signature and call.is_like
-        )
+        visit.is_borrowed = call.profile.signature != call.signature
+        visit.is_exact = call.profile.is_exact and call.is_like and not visit.is_borrowed
         source.is_apart |= not (call.is_like or region.varies)
         self.trace.varies |= region.varies
         if backward := call.profile.measurement.backward:
@@ -228,10 +223,11 @@ class StepCall:
         for key, storage in storages_on(self.device, results).items():
             if key not in given:
                 self.account.track(storage)
+        need = max(visit.plan.footprint) if isinstance(visit, TracedVisit) else 0
+        self._block_need = max(self._block_need, need, call.backward_bytes if call else 0)
         if call is not None:
             visit.follow(call)
             call.resume = self._resume
-            self._block_need = max(self._block_need, call.backward_bytes)
             if self.is_limited:
                 self.account.add(call)
 
@@ -336,40 +332,27 @@ class StepCall:
     # The head
 
     def _head(self, layer: nn.Linear, x: Any) -> Tensor:
-        """Its logits are deferred if, to hold them, blocks would have to repeat matrix products."""
+        """Its logits are deferred if they are too large to hold."""
         weight, account, chunk = layer.weight, self.account, self.options.chunk
         account.room.before_block(layer, account.tally)  # it may have been gathered only now
         plain = all(type(y) in PLAIN and not hasattr(y, "ds_id") for y in (x, weight))
         if not plain or chunk in (False, 1) or compat.saving_hooks() or x.dim() < 2 or x.is_nested:
             return layer.__class__.forward(layer, x)
-        kind, trains = x.device.type, torch.is_grad_enabled()
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        per_row, rows = loss.bytes_per_row(weight, dtype, trains), x.numel() // x.shape[-1]
-        totals = (loss.gradient_total_bytes(weight, dtype) + x.nbytes) * trains
-        spare, calls = 0, []
-        if account.cap is not None and self.is_limited:
-            spare = account.free(x.device) - account.margin(x.device) - account.gradients_waiting()
-            calls = account.lowerable(x.device)
-        # Traced plans are made for all the room there is, which whole logits would take.
-        need = (rows * per_row + weight.nbytes * trains) * (4 if self.means is Means.TRACED else 1)
-        fits = need <= spare or need <= spare + sum(call.cheaply_held() for call in calls)
-        if chunk == "auto" and (fits or rows * per_row <= totals - weight.nbytes * trains):
+        logits = Logits(x, weight, account if self.is_limited else None)
+        if chunk == "auto" and logits.are_best_whole(self.means is Means.TRACED):
             return layer.__class__.forward(layer, x)
-        room = spare + sum(call.held for call in calls)
-        wanted = max(self._block_need // 2, x.nbytes, min(_EFFICIENT_ROWS * per_row, room // 4))
-        most = max(1, (min(wanted, room - totals) if room > totals else wanted) // per_row)
+        most, size = logits.rows_in_a_chunk(self._block_need), logits.bytes
 
         def rows_in_a_chunk(labels: int) -> int:
-            self.unchunked += rows * per_row
-            size = 1 << most.bit_length() - 1 if chunk == "auto" else -(-labels // chunk)
-            self.chunks = -(-labels // size)
-            return size
+            rows = most if chunk == "auto" else -(-labels // chunk)
+            self.unchunked, self.chunks = self.unchunked + size, -(-labels // rows)
+            return rows
 
-        logits = deferred_linear(
+        deferred = deferred_linear(
             x, weight, layer.bias, functools.partial(loss.chunked_cross_entropy, rows_in_a_chunk)
         )
-        self.heads.append(logits.head)
-        return logits
+        self.heads.append(deferred.head)
+        return deferred
 
 
 def _at(values: Sequence[Any], places: tuple[int, ...]) -> list[Any]:

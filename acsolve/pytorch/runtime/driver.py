@@ -26,10 +26,10 @@ from acsolve.pytorch.regions.compat import under_transform
 from acsolve.pytorch.regions.signature import Signature, tensors_among
 from acsolve.pytorch.regions.state import Modes, State
 from acsolve.pytorch.runtime import attach, notes
+from acsolve.pytorch.runtime.account import Overflow
 from acsolve.pytorch.runtime.attach import Attachment, Role
 from acsolve.pytorch.runtime.call import StepCall
 from acsolve.pytorch.runtime.ladder import History, Rung, rungs
-from acsolve.pytorch.runtime.ledger import Overflow
 from acsolve.pytorch.runtime.limits import Limits
 from acsolve.pytorch.runtime.outcome import Outcome
 from acsolve.pytorch.runtime.planner import Planner, Refusal
@@ -197,7 +197,9 @@ class Driver:
         state = None if is_sure else State([self.model, *asked[:3]], [call.device])
         try:
             self.limits.require_room(call.account)
-            return self._finish(call, rung, self._forward(call, asked))
+            return self._finish(
+                call, rung, self._forward(call, asked), state if tries > 1 else None
+            )
         except _BreaksAtMask:
             self.regions.traces_masks = True
             return self._attempt(rung, asked)
@@ -238,12 +240,12 @@ class Driver:
         finally:
             self.planner.breaks |= notes.graph_breaks(breaks) if is_whole else {}
 
-    def _finish(self, call: StepCall, rung: Rung, result: Any) -> Any:
-        """Plan for the calls to come, and have this one's backward fit."""
+    def _finish(self, call: StepCall, rung: Rung, result: Any, state: State | None) -> Any:
+        """Plan for the calls to come, and have this one's backward fit, or else undo it."""
         results, signature = tensors_among(result), call.signature
         outcome, nodes = call.outcome(results), [node for node, _ in backward.edges_of(results)]
         with self._lock:
-            floor = self.planner.settle(outcome, call, trains=bool(nodes))
+            floor = self.planner.settle(outcome, call, bool(nodes), call.can_undo(state))
             self.wants_inductor |= call.wants_inductor
             self._eager_cost += floor.cost if nodes else 0
             if not self._history.knows_as_it_is(signature):

@@ -12,10 +12,10 @@ from acsolve.planning.options import Options
 from acsolve.planning.report import overfull
 from acsolve.pytorch import compat
 from acsolve.pytorch.offload.link import link_to
+from acsolve.pytorch.runtime.account import Account
 from acsolve.pytorch.runtime.available import free_bytes
 from acsolve.pytorch.runtime.engines import Sharding, require_supported
 from acsolve.pytorch.runtime.ladder import Rung
-from acsolve.pytorch.runtime.ledger import Account
 from acsolve.pytorch.runtime.planner import Refusal
 from acsolve.pytorch.runtime.regions import Means, Regions
 from acsolve.pytorch.runtime.resident import Holdings, is_trained

@@ -18,7 +18,7 @@ from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.measurement import LOOSENESS
 from acsolve.pytorch.regions.slots import Level
 from acsolve.pytorch.regions.trace import EagerCode, Gradient, Traced
-from acsolve.pytorch.runtime.ledger import Account, Need
+from acsolve.pytorch.runtime.account import Account, Need
 from acsolve.pytorch.runtime.placement import Demand
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Visit:
     is_repeatable: bool = False
     excess: int = 0  # bytes that its backward may take beyond its lowest plan's
     is_exact: bool = True
+    is_borrowed: bool = False  # whether its figures are those of a larger call
     movable: int = 0  # the bytes of its inputs that can wait on the host
     away: Sequence[int] = ()  # those of each of its tensors that has
 
@@ -108,6 +109,12 @@ class Outcome:
     def is_exact(self) -> bool:
         """Whether every part is counted at its own size, and none by an estimate."""
         return self.traced.is_exact and all(x.is_exact for x in self.visits if isinstance(x, Visit))
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether any eager part is counted by the measurement of a larger one."""
+        blocks = (x for x in self.visits if isinstance(x, Visit))
+        return self.traced.is_borrowed or any(x.is_borrowed for x in blocks)
 
     @property
     def is_estimated(self) -> bool:

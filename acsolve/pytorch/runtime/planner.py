@@ -19,12 +19,13 @@ from acsolve.planning.step_plan import StepPlan
 from acsolve.pytorch import compat
 from acsolve.pytorch.capture import dynamic
 from acsolve.pytorch.capture.dynamo import Origin
+from acsolve.pytorch.executors.gradients.delivery import Slack
 from acsolve.pytorch.regions.measurement import LOOSENESS
 from acsolve.pytorch.regions.signature import Signature
 from acsolve.pytorch.regions.trace import EagerCode, Traced
 from acsolve.pytorch.runtime import notes
+from acsolve.pytorch.runtime.account import Account, Overflow
 from acsolve.pytorch.runtime.assigning import Assignment, assigned, may_keep, with_headroom
-from acsolve.pytorch.runtime.ledger import Account, Overflow, Slack
 from acsolve.pytorch.runtime.outcome import EagerVisit, Outcome, TracedVisit
 from acsolve.pytorch.runtime.regions import Means, Regions
 
@@ -187,7 +188,7 @@ class Planner:
 
     # The end of a call
 
-    def settle(self, outcome: Outcome, call: "StepCall", trains: bool) -> StepPlan:
+    def settle(self, outcome: Outcome, call: "StepCall", trains: bool, may_rerun: bool) -> StepPlan:
         """Plan for later calls, and lower this one until its backward fits. Gives its floor."""
         account, means = call.account, call.means
         if outcome.cap is None and trains and call.is_limited:
@@ -213,6 +214,9 @@ class Planner:
                     followed and not followed.planned.excess() and followed.outcome is outcome
                 )
                 raise refusal
+            if floor.excess() and may_rerun and outcome.is_borrowed and account.room.asked:
+                self.regions.forget_measurements()  # only its own can show whether it fits
+                raise replace(self._refusal(floor, outcome, means), may_fit_now=True)
         elif floor.excess() and outcome.limit.size:
             raise replace(self._refusal(floor, outcome, means), may_fit_now=True)
         self._slack.bytes = (

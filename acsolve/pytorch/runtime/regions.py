@@ -151,6 +151,9 @@ class Regions:
             self._eager[kind] = EagerRegion(self.options.cost, named, why)
         return self._eager[kind]
 
+    def forget_measurements(self) -> None:
+        self._eager, self.eager_code = {}, {}
+
     # Tracing
 
     def whole(self, root: nn.Module | None, modules: Sequence[nn.Module], cap: int | None) -> Code:

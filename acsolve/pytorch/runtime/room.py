@@ -19,7 +19,7 @@ from acsolve.pytorch.runtime.engines import Buffers, Sharding
 from acsolve.pytorch.runtime.host import Host
 
 if TYPE_CHECKING:
-    from acsolve.pytorch.runtime.ledger import Account
+    from acsolve.pytorch.runtime.account import Account
 
 
 @dataclass(frozen=True)

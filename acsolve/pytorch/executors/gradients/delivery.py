@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acsolve.core.budget import Limit, format_bytes
+from acsolve.core.errors import BudgetError
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.executors.gradients import compat
 from acsolve.pytorch.extraction.sinks import Sink
@@ -24,6 +26,24 @@ RETURNED = "autograd.grad or create_graph asks for the gradients themselves"
 SHARED = "a weight with hooks is also used outside this call, so its gradient must wait"
 UNLIKE = "a gradient cannot be added to the `.grad` that is there"
 NOT_FREED = "with gradients='consumed', a weight's hooks must set its `.grad` to None"
+
+
+@dataclass
+class Slack:
+    """What the latest call that trained left of a limit. Compiled code holds it, and no model."""
+
+    limit: Limit
+    bytes: int | None = None
+    _claimed: tuple[int, int] = (-1, 0)  # the latest backward that passed its plan, and by how much
+
+    def claim(self, size: int, cause: str) -> None:
+        """A backward needs `size` bytes more than its plan has room for."""
+        backward, total = torch_compat.running_backward(), self._claimed[1]
+        self._claimed = backward, size + total * (backward == self._claimed[0])
+        if self.bytes is not None and self._claimed[1] > self.bytes:
+            needed = (self.limit.size or 0) - self.bytes + self._claimed[1]
+            over = f"{format_bytes(needed)}, over {self.limit}"
+            raise BudgetError(f"this backward may take {over}: {cause}", needed)
 
 
 class Action(Enum):

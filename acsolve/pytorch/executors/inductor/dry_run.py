@@ -15,11 +15,11 @@ from acsolve.core.step import Indices, Ports, Run
 from acsolve.planning.plan import Plan
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.capture.joint import Joint
-from acsolve.pytorch.capture.meter import Meter
 from acsolve.pytorch.costs import probe, smaller
 from acsolve.pytorch.costs.kernel import Kernel
 from acsolve.pytorch.costs.pricing import Pricing, Scratch
 from acsolve.pytorch.executors.gradients.ops import deliver, deliver_product
+from acsolve.pytorch.executors.inductor.allocations import Allocations
 from acsolve.pytorch.executors.inductor.loading import Half, current_line, loaded, stand_in
 from acsolve.pytorch.executors.loops import generated
 from acsolve.pytorch.fx import roles
@@ -77,13 +77,13 @@ def _body_memory(program: str, inputs: list[Any], dynamic: bool) -> tuple[int, i
     """The most bytes that a loop's compiled body takes, and those that it returns."""
     if (body := generated(program, inputs, dynamic)) is None:
         return None
-    meter = Meter({})
+    log = Allocations({})
     with torch_compat.FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        meter.add_inputs(given := [stand_in(value, {}) for value in body.inputs])
-        with meter:
+        log.add_inputs(given := [stand_in(value, {}) for value in body.inputs])
+        with log:
             outputs = loaded(body)(list(given))
-        kept = set(meter.buffers_of(outputs))
-        graph = meter.graph(meter.add("boundary", pinned="the loop goes on"), kept, _scratch)
+        kept = set(log.buffers_of(outputs))
+        graph = log.graph(log.add("boundary", pinned="the loop goes on"), kept, _scratch)
     return simulate(graph, plain_schedule(graph)).peak_bytes, sum(
         buffer.size for buffer in graph.buffers if buffer.kept
     )
@@ -106,7 +106,7 @@ def _require_countable(joint: Joint) -> None:
             )
 
 
-class _Branching(Meter):
+class _Branching(Allocations):
     """Answers for the data that the code reads: each condition holds `rounds` times, then not."""
 
     def __init__(self, scratch: Mapping[str, int], rounds: int) -> None:
@@ -139,31 +139,31 @@ class _Branching(Meter):
         return result
 
 
-def _run(plan: Plan, halves: Sequence[Half], meter: _Branching, scratch: Scratch) -> Run:
+def _run(plan: Plan, halves: Sequence[Half], log: _Branching, scratch: Scratch) -> Run:
     planned, _, ports = plan.predicted
     forward, backward = halves[0], halves[1] if plan.variants.trains else None
     with torch_compat.FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         given = [stand_in(value, plan.sizes) for value in forward.inputs]
-        inputs = meter.add_inputs(given)
-        with meter:
+        inputs = log.add_inputs(given)
+        with log:
             outputs = list(loaded(forward)(given))
         saved = len(backward.inputs) - backward.tangents if backward else 0
-        results = meter.buffers_of(outputs[: len(outputs) - saved])
+        results = log.buffers_of(outputs[: len(outputs) - saved])
         # Forward returns sizes last, and backward takes them first.
         given = sorted(outputs[len(outputs) - saved :], key=lambda x: isinstance(x, Tensor))
         del outputs
         given += [stand_in(x, plan.sizes) for x in backward.inputs[saved:]] if backward else []
-        boundary = meter.add("boundary", given[saved:], reads=results, pinned="the caller runs")
+        boundary = log.add("boundary", given[saved:], reads=results, pinned="the caller runs")
         gradients: Indices = ()
         if backward is not None:
-            with meter:
+            with log:
                 outputs = loaded(backward)(given)
             early = {
                 slot: None if ports.gradients[slot] is None else buffer
-                for slot, buffer in meter.delivered.items()
+                for slot, buffer in log.delivered.items()
             }
-            gradients = tuple(early.get(*pair) for pair in enumerate(meter.buffers_of(outputs)))
-            meter.add("accumulate_grad", scratch=meter.scratch.get("accumulate_grad", 0))
+            gradients = tuple(early.get(*pair) for pair in enumerate(log.buffers_of(outputs)))
+            log.add("accumulate_grad", scratch=log.scratch.get("accumulate_grad", 0))
 
     # Inductor's code has none of the tokens that order effects, which come first in the plan's.
     inputs, gradients = (
@@ -173,11 +173,11 @@ def _run(plan: Plan, halves: Sequence[Half], meter: _Branching, scratch: Scratch
     pairs = (
         *zip(results, ports.results, strict=True),
         *zip(
-            reversed(meter.ops[boundary].writes),
+            reversed(log.ops[boundary].writes),
             reversed(planned.ops[planned.boundary or 0].writes),
             strict=False,
         ),
     )
     kept = {own for own, like in pairs if like is not None and planned.buffers[like].kept}
-    graph = meter.graph(boundary, kept.union(gradients), scratch)
+    graph = log.graph(boundary, kept.union(gradients), scratch)
     return Run(graph, plain_schedule(graph), Ports(inputs, results, gradients))

@@ -16,7 +16,7 @@ from acsolve.pytorch.costs.pricing import Scratch
 from acsolve.pytorch.fx.values import tensors
 
 
-class Meter(compat.TorchDispatchMode):
+class Allocations(compat.TorchDispatchMode):
     """Notes each allocation and library call as an op, which reads whatever is freed after it."""
 
     supports_higher_order_operators = True
