@@ -50,11 +50,14 @@ def _saved_and_recomputed(report: StepReport) -> str:
     held = describe_parts(tuple((+saved).most_common(_SHOWN)), report.limit) or "nothing"
     shares = (f"{size / cost[kind]:.0%} of {kind}" for kind, size in (+again).most_common(_SHOWN))
     chunks = max(report.chunks, *(plan.chunks for plan in report.calls), 1)
-    logits = f" The logits are computed in {chunks} chunks, and not saved." * (chunks > 1)
+    notes = f" The logits are computed in {chunks} chunks, and not saved." * (chunks > 1)
+    for count, body in ((x.variant.batches, x.body) for x in report.plans if x.body):
+        extra = body.solution.extra_cost or 0
+        notes += f" It runs as {count} micro-batches, inside which recomputation adds {extra:.1%}."
     on_host = {"saved tensors": report.offloaded_bytes, "weights": report.streamed_bytes}
     if listed := describe_parts(tuple((+Counter(on_host)).items()), report.limit):
-        logits += f" It offloads {listed} to the host."
-    return f"Saved for backward: {held}. Recomputed: {', '.join(shares) or 'nothing'}.{logits}"
+        notes += f" It offloads {listed} to the host."
+    return f"Saved for backward: {held}. Recomputed: {', '.join(shares) or 'nothing'}.{notes}"
 
 
 def _counted(calls: tuple[Plan, ...]) -> list[tuple[Plan, int]]:

@@ -145,3 +145,17 @@ def test_a_host_with_too_little_memory_is_named_before_anything_moves(monkeypatc
     with pytest.raises(acsolve.BudgetError, match=r"on the host need .* for their gradients"):
         acsolve.enable(model := llama(), device="cuda")
     assert all(x.is_cpu for x in model.state_dict().values())
+
+
+def test_blocks_inputs_go_to_the_host_unasked_once_tracing_has_not_helped():
+    class Untraceable(nn.Linear):
+        @torch.compiler.disable
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    model = acsolve.enable(nn.Sequential(*(Untraceable(256, 256) for _ in range(32))).cuda())
+    x = torch.zeros(2**15, 256, device="cuda")  # 32 MiB, and 1 GiB for all the blocks
+    with card.only_free(768 * MIB):
+        for _ in range(2):
+            model(x).sum().backward()
+    assert report(model).offloaded_bytes >= 256 * MIB

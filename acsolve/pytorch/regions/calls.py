@@ -83,6 +83,7 @@ class RegionCall:
         self.forms: list[Form] = []
         self.obstacle = self.state.obstacle  # why it cannot run again, if it cannot
         self.cost = self.backward_bytes = 0  # of running it again; and beside what it holds
+        self.again_bytes = 0  # the peak of a step that is this call alone, if it runs again
         self.held = 0  # the bytes that emptying all of its slots would free
         self.reached: list[Level] = []  # each level that it has gone down to
         self.depth = 0  # in its levels

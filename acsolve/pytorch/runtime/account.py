@@ -277,7 +277,9 @@ class Account:
     # The code outside the model, which cannot be tried again
 
     def _hold_little(self, device: torch.device) -> None:
+        """A precaution, and so none is taken that backward would not survive."""
         calls = self.lowerable(device)
+        calls = [x for x in calls if not x.again_bytes or x.again_bytes <= self.capacity()]
         held = sum(call.held for call in calls)
         if (excess := held - CAUTION.at_first * (held + self.free(device))) > 0:
             ledger_of(device).release(excess, calls)

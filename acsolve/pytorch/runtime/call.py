@@ -293,6 +293,7 @@ class StepCall:
                 )
                 results = call.run(arguments, {})
                 call.cost, call.backward_bytes = plan.forward_cost, max(plan.footprint)
+                call.again_bytes = max(plan.run_again.footprint) if region.origin.whole else 0
                 call.allow_double_backward(results)
             self._note(visit, call, _at(arguments, graph.places), _at(results, graph.result_places))
             if call and plan.is_run_again:

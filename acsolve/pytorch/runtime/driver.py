@@ -191,6 +191,8 @@ class Driver:
         """If the call is refused, it is undone if it can be, so that it may be made again."""
         if not self._history.knows(asked.signature):
             self.limits.holdings.refresh()
+        with self._lock:  # before its state is noted, which an undo would put back
+            self.regions.detach() if rung.means is Means.WHOLE else self.regions.find()
         call = self._open(rung, asked)
         self._history.capacity = call.account.capacity()
         is_sure = not call.account.others() and self._history.is_sure_to_fit(asked.signature, rung)
@@ -248,6 +250,7 @@ class Driver:
             floor = self.planner.settle(outcome, call, bool(nodes), call.can_undo(state))
             self.wants_inductor |= call.wants_inductor
             self._eager_cost += floor.cost if nodes else 0
+            self.limits.room.step_cost = floor.cost * (self.options.cost != "flops")
             if not self._history.knows_as_it_is(signature):
                 is_plain = rung.means is Means.EAGER and not (call.heads or outcome.has_lowered)
                 plain = self.planner.judged(outcome.as_run()).used() if is_plain else None

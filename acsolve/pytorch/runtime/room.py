@@ -37,6 +37,8 @@ class Caution:
     margin: float = 0.03
     margin_step: float = 0.02  # added each time that the allocator has failed all the same
     most_margin: float = 0.2
+    # Nanoseconds. In a longer step, emptying the allocator's cache costs less than a wider margin.
+    long_step: float = 20e9
     # Under `memory`, the share that is held while the code outside the model has never been seen.
     at_first: float = 0.02
     # A host that runs out of memory kills the process, so `memory="auto"` fills only this share.
@@ -65,6 +67,7 @@ class Room:
     def __init__(self, limit: Limit, offload: Offload | None = None) -> None:
         self.limit, self._offload, self._hosts = limit, offload, dict[torch.device, Host]()
         self.blocks = 0  # in the model
+        self.step_cost = 0.0  # of the latest call, by the cost model
         self.in_transit = 0  # the bytes of one call's tensors, on their way to or from the host
         self.passing: Tally | None = None  # streamed weights, in the window that is kept for them
         self.accounts: weakref.WeakSet[Account] = weakref.WeakSet()  # that wait for a backward
@@ -134,7 +137,9 @@ class Room:
             torch.cuda.empty_cache()
         # Emptying the cache waits for the card, so a wider margin is cheaper than doing it often.
         is_tight = self._emptied.pop(device, 0) > 1
-        if over or is_tight or reading.failures > self._failures.get(device, reading.failures):
+        has_failed = reading.failures > self._failures.get(device, reading.failures)
+        is_long = self.step_cost > CAUTION.long_step and allocator.use_expandable_segments()
+        if over or ((is_tight or has_failed) and not is_long):
             self._raised[device] += 1
         self._failures[device] = reading.failures
         self._ceilings[device] = min(allocator.ceiling(device), self.asked or 2**62)
