@@ -55,11 +55,11 @@ class StepReport:
         parts = describe_parts(self.peak_parts, self.limit)
         return [f"the peak holds {parts}"] * bool(self.peak_parts)
 
-    def error(self) -> BudgetError:
+    def error(self, kind: type[BudgetError] = BudgetError) -> BudgetError:
         """The refusal, with what fills the peak and whatever kept the planner from lowering it."""
         declined = (note for plan in self.plans for note in (*plan.warnings, *plan.notes))
         lines = dict.fromkeys((self.reason, *self.at_peak, *self.notes, *declined))
-        return BudgetError("\n  ".join(lines), self.lowest_bytes, self.peak_op)
+        return kind("\n  ".join(lines), self.lowest_bytes, self.peak_op)
 
 
 def assess(planned: StepPlan, ran: bool = False) -> StepReport:

@@ -151,7 +151,7 @@ def test_blocks_inputs_go_to_the_host_unasked_once_tracing_has_not_helped():
     class Untraceable(nn.Linear):
         @torch.compiler.disable
         def forward(self, x):
-            return super().forward(x).tanh()
+            return x + super().forward(x).tanh()
 
     model = acsolve.enable(nn.Sequential(*(Untraceable(256, 256) for _ in range(32))).cuda())
     x = torch.zeros(2**15, 256, device="cuda")  # 32 MiB, and 1 GiB for all the blocks

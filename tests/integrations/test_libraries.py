@@ -7,9 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers as hf
 
 import acsolve
 from acsolve.pytorch.explain import report
+from tests.integrations.models import TOKENS, llama
 from tests.pytorch.helpers import planned, tower
 
 pytestmark = pytest.mark.filterwarnings("error::acsolve.PlanWarning")
@@ -66,3 +68,15 @@ def test_a_trainer_that_asks_for_compilation_gets_inductor_once_that_pays(tmp_pa
     model, losses = trained(script, tmp_path, {}, torch_compile=True)
     assert losses == pytest.approx(wanted, rel=1e-4)
     assert any(plan.compiled for plan in report(model).plans)
+
+
+def test_the_trainer_finds_a_batch_size_that_is_not_refused(tmp_path):
+    model = acsolve.enable(llama(), peak="2MB", backend="eager", chunk=False)
+    tokens = TOKENS[0, :32]  # the loss of one such example takes about 0.8 MB
+    settings = {"max_steps": 2, "use_cpu": True, "report_to": [], "save_strategy": "no"}
+    arguments = hf.TrainingArguments(
+        tmp_path, per_device_train_batch_size=4, auto_find_batch_size=True, **settings
+    )
+    data = [{"input_ids": tokens, "labels": tokens}] * 8
+    assert hf.Trainer(model, arguments, train_dataset=data).train().global_step == 2
+    assert report(model).batch < 4

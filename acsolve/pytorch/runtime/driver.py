@@ -15,6 +15,7 @@ import torch
 from torch import fx, nn
 
 from acsolve.core.errors import InputError
+from acsolve.core.step import UNCOMPILED
 from acsolve.planning.options import Options
 from acsolve.planning.report import StepReport
 from acsolve.pytorch import compat
@@ -207,6 +208,11 @@ class Driver:
             return self._attempt(rung, asked)
         except Overflow as overflow:
             refusal = self.planner.cut_short(call.outcome([]), overflow, rung.means)
+        except torch.OutOfMemoryError:  # between regions, where no more could be freed
+            if not (call.is_limited and call.can_undo(state)):
+                raise
+            full = Overflow(call.account.capacity() + 1, UNCOMPILED)
+            refusal = self.planner.cut_short(call.outcome([]), full, rung.means)
         except Refusal as found:
             refusal = found.with_traceback(None)
         refusal.is_undone = call.undo(state)
@@ -269,7 +275,9 @@ class Driver:
         ):
             refusals = [whole]
         best = min(refusals, key=lambda x: (not x.is_whole_step, x.report.lowest_bytes or 2**62))
-        raise self.planner.refused(best, self.limits.holdings.has_optimizer) from None
+        holdings = self.limits.holdings
+        on_card = holdings.device((asked.args, asked.kwargs)).type == "cuda"
+        raise self.planner.refused(best, holdings.has_optimizer, on_card) from None
 
     def _rehearsed(self, means: Means, asked: _Asked) -> Refusal | None:
         """What the whole of a call that was cut short would have taken, if it runs on fakes."""

@@ -40,6 +40,10 @@ _NOTABLE = 0.01  # the part of the peak above which uncompiled code is worth a w
 _DOUBT = 0.03  # of a prediction, when only a real failure could show it to be right
 
 
+class WouldRunOut(BudgetError, torch.OutOfMemoryError):
+    """A refused peak, for code that catches PyTorch's error and then tries a smaller batch."""
+
+
 @dataclass(eq=False)
 class Refusal(BaseException):
     """A call does not fit by these means. The model's own code must not catch it."""
@@ -332,11 +336,13 @@ class Planner:
         report = self._noted(report, outcome).noting(notes.CUT_SHORT)
         return Refusal(report, means, is_whole_step=False, may_fit_now=strayed)
 
-    def refused(self, refusal: Refusal, has_optimizer: bool) -> BudgetError:
+    def refused(self, refusal: Refusal, has_optimizer: bool, on_card: bool) -> BudgetError:
         report = refusal.report.noting(*self.breaks, *notes.advice(refusal.report, has_optimizer))
         report = report.noting(notes.CALL_AGAIN) if refusal.may_fit_now else report
         self._latest = lambda: report
-        return report.error()
+        if report.limit.kind != "peak" or report.limit_bytes is None:
+            return report.error()
+        return report.noting(notes.RUNS_OUT.format("CUDA" if on_card else "it")).error(WouldRunOut)
 
     def _refusal(self, planned: StepPlan, outcome: Outcome, means: Means) -> Refusal:
         hopeless = outcome.resident.after > (outcome.cap or 2**62)
