@@ -23,12 +23,14 @@ from acsolve.pytorch.capture.joint import Joint
 from acsolve.pytorch.capture.variants import variants_of
 from acsolve.pytorch.executors import compat
 from acsolve.pytorch.executors.build import Builder, CompiledGraph, Retraced
+from acsolve.pytorch.executors.gradients.compat import running_node
 from acsolve.pytorch.executors.inductor.dry_run import dry_run
 from acsolve.pytorch.fx.values import Sizes
 from acsolve.pytorch.regions import backward
 from acsolve.pytorch.regions.calls import CHANGED_UNSEEN, Keeper, RegionCall
 from acsolve.pytorch.regions.checksums import checksum, differing
 from acsolve.pytorch.regions.state import SMALL_BYTES, Modes
+from acsolve.pytorch.regions.storages import storages
 
 Freed = frozenset[int]  # the places of the weights whose gradients a plan has no room to keep
 
@@ -219,7 +221,16 @@ class TracedCall(RegionCall):
         if not region.is_repeatable or any(x.nbytes > SMALL_BYTES for x in overwritten):
             self.obstacle = "it has effects"
         for tensor in overwritten:
+            keeper.before_write(tensor)
             self.before_write(tensor)
+
+    def before_write(self, tensor: Tensor) -> None:
+        """A plan may have saved an input that eager would not. A second run reads its old value."""
+        super().before_write(tensor)
+        written = storages([tensor]).keys()
+        for slot in self.slots() if not self.obstacle else ():
+            if not written.isdisjoint(storages([slot.tensor])):
+                slot.tensor = None
 
     def allow_double_backward(self, results: Sequence[Any]) -> None:
         """A compiled backward cannot be differentiated, so under `create_graph` it runs eagerly."""
@@ -234,7 +245,7 @@ class TracedCall(RegionCall):
                 tangents = {
                     places[n]: x for n, x in enumerate(given) if n in places and x is not None
                 }
-                gradients = alive._gradients(tangents, compat.running_node().next_functions)
+                gradients = alive._gradients(tangents, running_node().next_functions)
                 return tuple(
                     b if a is not None and b is not None else a
                     for a, b in zip(found, gradients, strict=True)
@@ -244,7 +255,7 @@ class TracedCall(RegionCall):
         # A hook after a node keeps its gradients alive, so it is added only when it is needed.
         def before(_: object) -> None:
             if torch.is_grad_enabled() and not added:
-                added.append(compat.running_node().register_hook(differentiable))
+                added.append(running_node().register_hook(differentiable))
 
         added: list[object] = []
         node.register_prehook(before)

@@ -15,6 +15,7 @@ import torch
 from torch import fx, nn
 
 from acsolve.core.errors import InputError
+from acsolve.core.step import UNCOMPILED
 from acsolve.planning.options import Options
 from acsolve.planning.report import StepReport
 from acsolve.pytorch import compat
@@ -26,10 +27,10 @@ from acsolve.pytorch.regions.compat import under_transform
 from acsolve.pytorch.regions.signature import Signature, tensors_among
 from acsolve.pytorch.regions.state import Modes, State
 from acsolve.pytorch.runtime import attach, notes
+from acsolve.pytorch.runtime.account import Overflow
 from acsolve.pytorch.runtime.attach import Attachment, Role
 from acsolve.pytorch.runtime.call import StepCall
 from acsolve.pytorch.runtime.ladder import History, Rung, rungs
-from acsolve.pytorch.runtime.ledger import Overflow
 from acsolve.pytorch.runtime.limits import Limits
 from acsolve.pytorch.runtime.outcome import Outcome
 from acsolve.pytorch.runtime.planner import Planner, Refusal
@@ -95,7 +96,8 @@ class Driver:
         ladder, refusals = self._ladder(asked), list[Refusal]()
         for rung in ladder:
             try:
-                result = self._attempt(rung, asked)
+                with self.limits.room.forgiving(Refusal):
+                    result = self._attempt(rung, asked)
             except Refusal as refusal:
                 refusals.append(refusal.with_traceback(None))
                 if not refusal.is_undone or refusal.is_hopeless:
@@ -190,18 +192,27 @@ class Driver:
         """If the call is refused, it is undone if it can be, so that it may be made again."""
         if not self._history.knows(asked.signature):
             self.limits.holdings.refresh()
+        with self._lock:  # before its state is noted, which an undo would put back
+            self.regions.detach() if rung.means is Means.WHOLE else self.regions.find()
         call = self._open(rung, asked)
         self._history.capacity = call.account.capacity()
         is_sure = not call.account.others() and self._history.is_sure_to_fit(asked.signature, rung)
         state = None if is_sure else State([self.model, *asked[:3]], [call.device])
         try:
             self.limits.require_room(call.account)
-            return self._finish(call, rung, self._forward(call, asked))
+            return self._finish(
+                call, rung, self._forward(call, asked), state if tries > 1 else None
+            )
         except _BreaksAtMask:
             self.regions.traces_masks = True
             return self._attempt(rung, asked)
         except Overflow as overflow:
             refusal = self.planner.cut_short(call.outcome([]), overflow, rung.means)
+        except torch.OutOfMemoryError:  # between regions, where no more could be freed
+            if not (call.is_limited and call.can_undo(state)):
+                raise
+            full = Overflow(call.account.capacity() + 1, UNCOMPILED)
+            refusal = self.planner.cut_short(call.outcome([]), full, rung.means)
         except Refusal as found:
             refusal = found.with_traceback(None)
         refusal.is_undone = call.undo(state)
@@ -237,14 +248,15 @@ class Driver:
         finally:
             self.planner.breaks |= notes.graph_breaks(breaks) if is_whole else {}
 
-    def _finish(self, call: StepCall, rung: Rung, result: Any) -> Any:
-        """Plan for the calls to come, and have this one's backward fit."""
+    def _finish(self, call: StepCall, rung: Rung, result: Any, state: State | None) -> Any:
+        """Plan for the calls to come, and have this one's backward fit, or else undo it."""
         results, signature = tensors_among(result), call.signature
         outcome, nodes = call.outcome(results), [node for node, _ in backward.edges_of(results)]
         with self._lock:
-            floor = self.planner.settle(outcome, call, trains=bool(nodes))
+            floor = self.planner.settle(outcome, call, bool(nodes), call.can_undo(state))
             self.wants_inductor |= call.wants_inductor
             self._eager_cost += floor.cost if nodes else 0
+            self.limits.room.step_cost = floor.cost * (self.options.cost != "flops")
             if not self._history.knows_as_it_is(signature):
                 is_plain = rung.means is Means.EAGER and not (call.heads or outcome.has_lowered)
                 plain = self.planner.judged(outcome.as_run()).used() if is_plain else None
@@ -263,7 +275,9 @@ class Driver:
         ):
             refusals = [whole]
         best = min(refusals, key=lambda x: (not x.is_whole_step, x.report.lowest_bytes or 2**62))
-        raise self.planner.refused(best, self.limits.holdings.has_optimizer) from None
+        holdings = self.limits.holdings
+        on_card = holdings.device((asked.args, asked.kwargs)).type == "cuda"
+        raise self.planner.refused(best, holdings.has_optimizer, on_card) from None
 
     def _rehearsed(self, means: Means, asked: _Asked) -> Refusal | None:
         """What the whole of a call that was cut short would have taken, if it runs on fakes."""

@@ -2,6 +2,8 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +19,7 @@ from acsolve.pytorch.runtime.engines import Buffers, Sharding
 from acsolve.pytorch.runtime.host import Host
 
 if TYPE_CHECKING:
-    from acsolve.pytorch.runtime.ledger import Account
+    from acsolve.pytorch.runtime.account import Account
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Caution:
     margin: float = 0.03
     margin_step: float = 0.02  # added each time that the allocator has failed all the same
     most_margin: float = 0.2
+    # Nanoseconds. In a longer step, emptying the allocator's cache costs less than a wider margin.
+    long_step: float = 20e9
     # Under `memory`, the share that is held while the code outside the model has never been seen.
     at_first: float = 0.02
     # A host that runs out of memory kills the process, so `memory="auto"` fills only this share.
@@ -63,7 +67,9 @@ class Room:
     def __init__(self, limit: Limit, offload: Offload | None = None) -> None:
         self.limit, self._offload, self._hosts = limit, offload, dict[torch.device, Host]()
         self.blocks = 0  # in the model
+        self.step_cost = 0.0  # of the latest call, by the cost model
         self.in_transit = 0  # the bytes of one call's tensors, on their way to or from the host
+        self.passing: Tally | None = None  # streamed weights, in the window that is kept for them
         self.accounts: weakref.WeakSet[Account] = weakref.WeakSet()  # that wait for a backward
         self.most_pending = 1  # that have ever waited together
         self.sharding, self.buffers = Sharding(), Buffers()  # of FSDP2
@@ -131,10 +137,24 @@ class Room:
             torch.cuda.empty_cache()
         # Emptying the cache waits for the card, so a wider margin is cheaper than doing it often.
         is_tight = self._emptied.pop(device, 0) > 1
-        if over or is_tight or reading.failures > self._failures.get(device, reading.failures):
+        has_failed = reading.failures > self._failures.get(device, reading.failures)
+        is_long = self.step_cost > CAUTION.long_step and allocator.use_expandable_segments()
+        if over or ((is_tight or has_failed) and not is_long):
             self._raised[device] += 1
         self._failures[device] = reading.failures
         self._ceilings[device] = min(allocator.ceiling(device), self.asked or 2**62)
+
+    @contextmanager
+    def forgiving(self, failure: type[BaseException]) -> Iterator[None]:
+        """A call that is refused was too large, so its failed allocations widen no margin."""
+        raised = self._raised.copy()
+        try:
+            yield
+        except failure:
+            for device in self._failures:
+                self._failures[device] = allocator.read(device).failures
+            self._raised, self._emptied = raised, Counter()
+            raise
 
     def ceiling(self, device: torch.device) -> int:
         if device not in self._ceilings:
