@@ -1,5 +1,5 @@
 # @package _global_
-# The README's figure: acsolve at five peaks, and four rivals, on five small models.
+# acsolve at five peaks, and four rivals, on five small models.
 out: results/runs/readme
 device: cpu
 threads: 1

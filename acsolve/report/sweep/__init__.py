@@ -13,9 +13,7 @@ from acsolve.trials.folder import Folder
 from acsolve.trials.frame import to_frame
 
 
-def write_report(
-    folder: Path, out: Path | None = None, intro: str = "", series: Sequence[str] = ()
-) -> Path:
+def write_report(folder: Path, out: Path | None = None, series: Sequence[str] = ()) -> Path:
     """Print the tables, write the files into `out` or else `folder`, and give the page's path.
 
     `series` picks, orders and renames the solvers, as in `["auto as acsolve", "eager"]`.
@@ -28,7 +26,7 @@ def write_report(
     comparison = Comparison.of(records, series)
     report = documents.Report(
         title="Sweep report",
-        notes=[*filter(None, [intro]), *comparison.notes(), *(f"Left out {p}" for p in problems)],
+        notes=[*comparison.notes(), *(f"Left out {p}" for p in problems)],
         legend=tables.LEGEND,
         tables=tables.tabulate(comparison),
         figures=figures.draw(comparison),
