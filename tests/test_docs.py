@@ -1,40 +1,40 @@
 """The manual's samples run as they stand, its links resolve, and its reference is current.
 
 A page's blocks run in order, in one namespace and an empty folder. A Python block that starts with
-`# NAME.py` is also saved as that file. A shell command is run if it is quick, and else only parsed.
+`# NAME.py` is also saved as that file. Every shell line runs, and only two kinds are changed for
+it: `pip install .` installs into that folder with no dependencies, and `make` gets `--dry-run`.
 """
 
+import json
+import logging.config
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 import tomllib
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from unittest import mock
 
-import hydra
 import pytest
 import torch
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import RunMode
-from omegaconf import OmegaConf
 
 import acsolve
-from acsolve import Status, cli
+from acsolve import Status, cli, run
 from acsolve.solvers.conformance import check
 from acsolve.solvers.conformance.graphs import chain_graph
-from acsolve.trials import config, sweep
-from acsolve.trials.locations import CONF
-from experiments import reference
+from acsolve.trials import runner
+from experiments import reference, tables
 
 ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
 MANUAL = sorted(set((ROOT / "docs").glob("*.md")) - {reference.PAGE})
 LINKED = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("results/**/*.md")])
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
-# These need no model, and take seconds.
-QUICK = re.compile(r"step\.json|--graphs vgg16 |^acsolve report first ")
+SITE = Path("installed")
+FAILURES = ("crashed", "invalid", "out_of_memory", "timeout")
 
 
 def name_of(page):
@@ -42,10 +42,24 @@ def name_of(page):
 
 
 @pytest.fixture
-def samples(monkeypatch, tmp_path):
+def folder(monkeypatch, tmp_path):
+    """An empty one, in which the commands run."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    monkeypatch.setattr(tables, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(logging.config, "dictConfig", id)  # Hydra would silence every logger
+    monkeypatch.setattr(runner, "_worker", worker := runner.Worker())
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+        yield tmp_path
+    worker.stop()
+    sys.modules.pop("mine", None)
+
+
+@pytest.fixture
+def samples(monkeypatch, folder):
     def run(page, languages=None, until=None):
         monkeypatch.setitem(sys.modules, "samples", module := ModuleType("samples"))  # for pickle
-        if page.name == "README.md":
+        if page == README:
             module.model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
         for language, code in BLOCK.findall(page.read_text("utf-8")):
             if languages and language not in languages:
@@ -65,95 +79,121 @@ def samples(monkeypatch, tmp_path):
                 break
         return module
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    yield run
-    sys.modules.pop("mine", None)
+    return run
 
 
 def shell(line):
-    words = shlex.split(line, comments=True)
+    """Commands share this process where they can, so that they import and capture only once."""
+    words, settings = shlex.split(line, comments=True), {}
     while words and re.match(r"[A-Z_]+=", words[0]):
-        del words[0]
+        name, _, settings[name] = words.pop(0).partition("=")
+    is_alone = settings or "joblib" in line  # whose processes would outlive the command
     match words:
-        case ["acsolve", *arguments] if QUICK.search(line):
-            python("-m", "acsolve.cli", *arguments)
-        case ["python", *arguments] if QUICK.search(line):
-            python(*arguments)
-        case ["acsolve", *arguments]:
-            cli._parser().parse_args(arguments)
-        case ["python", "-m", "acsolve.run", *arguments]:
-            compose_trials(arguments)
-        case ["python", "-m", script, *arguments]:
-            module = import_module(script)
-            if hasattr(module, "__path__"):
-                module = import_module(f"{script}.__main__")
-            if hasattr(module, "Config"):
-                OmegaConf.structured(module.Config).merge_with_dotlist(arguments)
+        case ["pip", "install", "."]:
+            install()
         case ["make", *arguments]:
-            targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.M)
-            assert {word for word in arguments if "=" not in word} <= set(targets)
-        case ["python" | "torchrun", *arguments]:
-            (script,) = (word for word in arguments if word.endswith(".py"))
-            assert script == "train.py" or (ROOT / script).exists()  # the first is the reader's
-        case ["pip", "install", *arguments]:
-            project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-            extras = re.findall(r"[\w-]+", " ".join(re.findall(r"\[(.*?)]", line)))
-            assert set(extras) <= set(project["optional-dependencies"])
-        case [] | [".ci/run"]:
-            pass
+            process("make", "--dry-run", "--directory", ROOT, *arguments)
+        case ["acsolve", *arguments] if is_alone:
+            process(sys.executable, "-m", "acsolve.cli", *arguments, **settings)
+        case ["acsolve", *arguments]:
+            here(lambda: sys.exit(cli.main()), arguments)
+        case ["python", "-m", "acsolve.run", *arguments] if SITE.exists():
+            done = process(sys.executable, *words[1:], PYTHONPATH=str(SITE.resolve()), **settings)
+            assert not done.stderr
+        case ["python", "-m", "acsolve.run", *arguments] if not is_alone:
+            here(run.main, arguments)
+        case ["python", "-m", script, *arguments] if not is_alone:
+            here(lambda: runpy.run_module(script, run_name="__main__", alter_sys=True), arguments)
+        case ["python", *arguments]:
+            process(sys.executable, *arguments, **settings)
         case _:
-            pytest.fail(f"nothing checks the command {line!r}")
+            assert not words, f"nothing runs the command {line!r}"
+    # A sweep and a benchmark exit with 0, whatever their trials did.
+    for record in records():
+        assert record["status"] not in FAILURES, record["reason"]
+        assert record["measured"]["gradients_match"] is not False
 
 
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def here(main, arguments):
+    with mock.patch.object(sys, "argv", ["acsolve", *arguments]):
+        try:
+            main()
+        except SystemExit as end:
+            assert not end.code, f"{shlex.join(arguments)} exits with {end.code}"
 
 
-def compose_trials(arguments):
-    """Compose a command of the runner's, and check its first trial and its last as it would."""
-    overrides = [word for word in sweep.tidy(arguments) if word != "-m"]
-    sweep.register_solvers(overrides)
-    parsed = OverridesParser.create().parse_overrides(overrides)
-    assert "-m" in arguments or not any(item.is_sweep_override() for item in parsed)
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        loader = hydra.core.global_hydra.GlobalHydra.instance().config_loader()
-        for place in (0, -1):
-            chosen = [
-                f"{item.get_key_element()}={list(item.sweep_string_iterator())[place]}"
-                if item.is_sweep_override()
-                else item.input_line
-                for item in parsed
-            ]
-            composed = loader.load_configuration("config", chosen, RunMode.MULTIRUN)
-            keys = OmegaConf.to_container(composed)
-            keys = {key: value for key, value in keys.items() if key != "hydra"}
-            if "-m" in arguments:  # a sweep drops the options that are for its other solvers
-                own = {"name", *config.solver_options(keys["solver"]["name"])}
-                keys["solver"] = {k: v for k, v in keys["solver"].items() if k in own}
-            config.parse(OmegaConf.to_container(OmegaConf.create(keys), resolve=True))
+def process(*words, **settings):
+    done = subprocess.run(words, env=os.environ | settings, capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *MANUAL], ids=name_of)
+def install():
+    """Build the wheel and install it. The runner's commands then use that copy."""
+    offline = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
+    process(sys.executable, "-m", "pip", "install", *offline, "--target", SITE, ROOT)
+    for file in (ROOT / "acsolve").rglob("*.*"):
+        assert "__pycache__" in file.parts or (SITE / file.relative_to(ROOT)).is_file()
+    shown = process(SITE / "bin/acsolve", "--version", PYTHONPATH=str(SITE)).stdout
+    assert shown == f"acsolve {acsolve.__version__}\n"
+
+
+def records():
+    found = (json.loads(file.read_text("utf-8")) for file in Path().rglob("*.json"))
+    return [each for each in found if each.get("kind") == "acsolve.trial"]
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=name_of)
 def test_every_block_runs(samples, page):
     samples(page)
+    if page.name == "sweeps.md":  # an argument that the command adds reaches the user's function
+        own = {(x["config"]["model"].get("layers"), x["ops"]) for x in records() if is_mlp_plan(x)}
+        assert dict(own)[3] > dict(own)[None]
+
+
+def is_mlp_plan(record):
+    return record["model"].startswith("mlp.build") and record["ops"]
+
+
+def test_the_readme_runs_and_its_main_job_compares_with_eager_and_pytorch(samples, capsys):
+    samples(README)
+    shown = capsys.readouterr().out
+    assert all(row in shown for row in ("no recomputation", "PyTorch budget=0.5", "plan"))
+    (record,) = (each for each in records() if each["solver"] == "milp")
+    assert (record["format"], record["status"]) == (1, "optimal")
+    assert record["measured"]["gradient_error"] < 1e-6 < record["measured"]["step_seconds"]
+    assert [seen["measured"]["timed_with"] for seen in (record, *record["references"])] == [2] * 3
+    # PyPI's wheel leaves the build, such as "+cu130", out of its version.
+    assert record["versions"]["torch"] in (torch.__version__, torch.__version__.partition("+")[0])
+
+
+BROKEN = """
+import dataclasses
+
+@dataclasses.dataclass(frozen=True)
+class Broken:
+    limits = ("peak",)
+
+    def solve(self, problem):
+        raise KeyError("no luck")
+"""
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("line", "cause"),
     [
-        "acsolve bench anneal --quickest --out scores",
-        "python -m acsolve.run bugdet=0.5",
-        "python -m acsolve.run solver=dp,milp",
-        "python -m acsolve.run -m solver=dp,nothing",
-        "python -m experiments.papers folder=DIR",
-        "make nothing",
+        ("acsolve bench anneal --quickest --out scores", "exits with 2"),
+        ("python -m acsolve.run bugdet=0.5", "exits with 2"),
+        ("acsolve bench mine:Broken --graphs vgg16 --levels loose --out scores", "no luck"),
+        ("python -m experiments.papers.binomial folder=DIR", "folder"),
+        ("make nothing", "nothing"),
+        ("pip install something", "nothing runs"),
     ],
 )
-def test_a_wrong_command_is_noticed(line):
-    with pytest.raises(Exception, match=r"quickest|bugdet|-m|nothing|folder"):
+def test_a_wrong_command_is_noticed(folder, line, cause):
+    Path("mine.py").write_text(BROKEN)
+    with pytest.raises(AssertionError, match=cause):
         shell(line)
 
 

@@ -2,16 +2,13 @@
 
 import gc
 import importlib
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch._functorch._activation_checkpointing.knapsack_evaluator import KnapsackEvaluator
 
-import acsolve
 from acsolve.pytorch.check import measure
 from acsolve.trials import compat, subject, training
 from acsolve.trials.config import parse
@@ -256,21 +253,6 @@ def test_a_model_too_large_for_the_machine_is_only_planned():
     assert record.predicted.peak_bytes > 2**46 and record.measured.peak_bytes is None
 
 
-def test_the_command_compares_a_users_model_with_eager_and_pytorch(desk):
-    (desk.path / "own_model.py").write_text(MODULE)
-    own = ("model=custom", "model._target_=own_model.build", "+model.rows=256")
-    result = desk.run(*own, "solver=milp", "budget=0.5", "repeats=1")
-    assert all(row in result.stdout for row in ("no recomputation", "PyTorch budget=0.5", "plan"))
-    assert not result.stderr
-    (record,) = desk.records()
-    assert (record["format"], record["solver"], record["status"]) == (1, "milp", "optimal")
-    assert record["measured"]["gradient_error"] < 1e-6 < record["measured"]["step_seconds"]
-    assert record["config"]["model"]["rows"] == 256
-    assert [seen["measured"]["timed_with"] for seen in (record, *record["references"])] == [2] * 3
-    # PyPI's wheel leaves the build, such as "+cu130", out of its version.
-    assert record["versions"]["torch"] in (torch.__version__, torch.__version__.partition("+")[0])
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("interleave", "others"), [("true", 1), ("false", 0)])
 def test_a_sweep_times_the_entries_of_each_model_in_turns(desk, interleave, others):
@@ -289,14 +271,3 @@ def test_the_predicted_peak_of_each_bundled_model_is_the_measured_one(desk, name
         predicted, measured = record["predicted"], record["measured"]
         assert predicted["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.03)
         assert measured["gradient_error"] < 1e-5
-
-
-def test_an_installed_copy_finds_its_configs_and_its_page(desk, tmp_path):
-    root, site = Path(acsolve.__file__).parents[1], tmp_path / "installed"
-    options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
-    pip = [sys.executable, "-m", "pip", "install", *options, "--target", site, root]
-    subprocess.run(pip, check=True, capture_output=True)
-    desk.env["PYTHONPATH"] = str(site)
-    assert str(site / "acsolve" / "conf") in desk.run("--info", "searchpath").stdout
-    assert (site / "acsolve/report/page.html").is_file()
-    desk.run("graph=chain.json", "solver=mincut")
