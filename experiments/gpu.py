@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,9 @@ LLAMA: dict[str, Any] = {
     "dtype": "bfloat16",
 }
 # Seconds from the start. A step that is not ready in time gets an empty row.
-TESTS_HOLD_UP, READY_BY, DONE_BY = 150, 420, 510
+TESTS_HOLD_UP, RIVALS_BY, READY_BY, DONE_BY = 150, 240, 420, 510
+# These compare values, and recover from a full card. They run first, in case time runs out.
+FIRST_TESTS = ("attention", "jobs", "kernels", "values")
 ROUNDS = 5
 FREE = 1.03  # times its cap, with which a step that is accepted must run
 TOLERANCE = 0.05  # between the two sides' losses, and each of their gradients, in bfloat16
@@ -57,6 +60,7 @@ class Contest:
     shape: tuple[int, int] = (4, 2048)
     budget: float = 1.0  # PyTorch's
     enabled: bool = False
+    eager: bool = False  # acsolve must trace nothing, so that it is the eager executor that runs
     optimizes: bool = False  # both sides take a step of AdamW, and the cap is `memory`
     must: Callable[[Predicted], bool] = lambda plan: True  # use the lever that it is there for
 
@@ -65,12 +69,22 @@ CONTESTS = {
     "plain": Contest({"name": "pytorch"}),
     "budget": Contest({"name": "pytorch"}, budget=0.5),
     "selective": Contest({"name": "selective"}),
-    "enable": Contest({"name": "per_layer_eager"}, "`enable`", enabled=True),
+    "enable": Contest(
+        {"name": "per_layer_eager"},
+        "`enable`",
+        enabled=True,
+        eager=True,
+        must=lambda plan: (plan.extra_cost or 0) > 0,
+    ),
     "blocks": Contest(
         {"name": "every_kth"}, "`enable` on Inductor", {"backend": "inductor"}, enabled=True
     ),
     "streamed": Contest(
-        {"name": "per_layer_eager"}, "`enable`, `device`", {"device": "cuda"}, enabled=True
+        {"name": "per_layer_eager"},
+        "`enable`, `device`",
+        {"device": "cuda"},
+        enabled=True,
+        eager=True,
     ),
     "offload": Contest(
         {"name": "tiled_eager"},
@@ -88,7 +102,7 @@ CONTESTS = {
 }
 HEADER = (
     *("Contest", "Step", "Cap (MiB)", "Allocated (MiB)", "Reserved (MiB)", "Planned extra cost"),
-    *("Split", "Offloaded (MiB)", "Step time (ms)", "Loss", "Gradient error"),
+    *("Split", "Offloaded (MiB)", "Ready in (s)", "Step time (ms)", "Loss", "Gradient error"),
 )
 METHOD = f"""\
 The model has {{layers}} layers and {{parameters:.2f}} billion bfloat16 parameters. Each contest
@@ -96,8 +110,8 @@ names its batch and length, and has [a rival](../docs/sweeps.md#rivals) and acso
 what that rival reserved. The `_eager` rivals and the default `enable` are not compiled. Sizes are
 above the weights and inputs, and from an empty cache. In `memory`, a step includes one of fused
 AdamW, whose state counts, and acsolve is given the cap with the weights and inputs added. Steps
-compile side by side, and then take turns for {ROUNDS} rounds. A time is the median, ± half the
-interquartile range."""
+compile side by side, so a time to be ready is of a busy machine. They then take turns for {ROUNDS}
+rounds. A step's time is the median, ± half the interquartile range."""
 
 
 class Seen(NamedTuple):
@@ -107,6 +121,7 @@ class Seen(NamedTuple):
     loss: float
     gradients: list[np.ndarray]  # a sample of each
     is_streamed: bool  # whether any weight is on the host
+    is_traced: bool  # whether acsolve traced any of it
 
     def gradient_error(self, other: "Seen") -> float:
         found, wanted = ([*map(torch.from_numpy, seen.gradients)] for seen in (self, other))
@@ -152,7 +167,8 @@ class Iteration(measure.TrainingStep):
         card.empty()
 
 
-def begin(name: str, layers: int, cap: int | None) -> None:
+def begin(name: str, layers: int, cap: int | None) -> float:
+    """Build the step and warm it up, and give the seconds since this process loaded its modules."""
     global _step
     card.prepare()
     _step = Iteration(CONTESTS[name], layers, cap)
@@ -160,6 +176,7 @@ def begin(name: str, layers: int, cap: int | None) -> None:
     with card.without_triton(), suppress(torch.OutOfMemoryError):
         measure.warm_up(_step)
     _step.leave_card()
+    return time.monotonic() - _START
 
 
 def observe() -> Seen:
@@ -175,13 +192,13 @@ def observe() -> Seen:
     peaks = card.Peaks(*(now - then for now, then in zip(most, _step.before, strict=True)))
     gradients = [weight.grad.flatten()[::SAMPLED].float().cpu().numpy() for weight in weights]
     _step.leave_card()
-    plan, is_streamed = Predicted(), any(weight.is_cpu for weight in weights)
+    plan, is_streamed, is_traced = Predicted(), any(weight.is_cpu for weight in weights), False
     if _step.cap is not None:
         found = report(_step.forward)
         plan = Predicted(extra_cost=found.extra_cost, **training.levers(found))
-    return Seen(
-        sum(weight.numel() for weight in weights), peaks, plan, loss, gradients, is_streamed
-    )
+        is_traced = not all(each.variants.is_eager for each in found.plans)
+    parameters = sum(weight.numel() for weight in weights)
+    return Seen(parameters, peaks, plan, loss, gradients, is_streamed, is_traced)
 
 
 def take_turn() -> float:
@@ -200,6 +217,7 @@ class Side:
         self.name, self.rival, self.failure = name, rival and rival.seen, ""
         self.cap = self.rival.peaks.reserved if self.rival else None
         self.seen: Seen | None = None
+        self.ready_in = 0.0
         self.times: list[float] = []
         self.pool = multiprocessing.get_context("spawn").Pool(1)
         self.begun = self.pool.apply_async(begin, (name, layers, self.cap))
@@ -225,26 +243,35 @@ class Tests:
 
     def __init__(self, output: Any) -> None:
         workers = ["-n", "10"] if find_spec("xdist") and not card.IS_NULL else []
-        command = [sys.executable, "-m", "pytest", "-q", "tests/cuda", *workers]
-        self.output, self.process = (
-            output,
-            subprocess.Popen(command, stdout=output, process_group=0),
-        )
+        if not (workers or card.IS_NULL):
+            print("Without pytest-xdist the tests will run out of time.", file=sys.stderr)
+        first = [Path(f"tests/cuda/test_{name}.py") for name in FIRST_TESTS]
+        files = dict.fromkeys([*first, *sorted(Path("tests/cuda").glob("test_*.py"))])
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, *workers]
+        self.output, self.is_cut_short = output, False
+        self.process = subprocess.Popen(command, stdout=output, process_group=0)
 
     def wait(self, by: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds_until(by))
 
     def stop(self) -> None:
+        """Interrupt them first, so that pytest reports the tests that have run."""
         if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
+            self.is_cut_short = True
+            self.process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(15)
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
 
     def summary(self) -> str:
         self.output.seek(0)
         print(text := self.output.read())
         if self.process.wait() < 0:
             return "stopped before their end"
-        return text.strip().rpartition("\n")[2].partition(" in ")[0]
+        counts = text.strip().rpartition("\n")[2].partition(" in ")[0]
+        return counts + ", and the rest were out of time" * self.is_cut_short
 
 
 _START = time.monotonic()
@@ -258,17 +285,18 @@ def seconds_until(moment: float) -> float | None:
 def compete(names: Sequence[str], layers: int, tests: Tests | None) -> list[Side]:
     """Compile the rivals side by side, then acsolve at their peaks, and time all in turns."""
 
-    def observed(sides: list[Side]) -> list[Side]:
+    def observed(sides: list[Side], by: float) -> list[Side]:
         for side in sides:
-            side.wait(side.begun, READY_BY)
+            side.ready_in = side.wait(side.begun, by)
         for side in sides:
             side.seen = side.ask(observe, DONE_BY)
         return sides
 
-    theirs = observed([Side(name, layers) for name in names])
+    # A rival has a deadline of its own, or one slow rival would leave no contest any time.
+    theirs = observed([Side(name, layers) for name in names], RIVALS_BY)
     if tests:
         tests.wait(TESTS_HOLD_UP)
-    ours = observed([Side(s.name, layers, s) for s in theirs if s.seen])
+    ours = observed([Side(s.name, layers, s) for s in theirs if s.seen], READY_BY)
     if tests:
         tests.wait(READY_BY)
         tests.stop()
@@ -294,7 +322,7 @@ def row(side: Side) -> list[object]:
         return [*cells, side.failure]
     plan, sent = side.seen.plan, side.seen.plan.offloaded_bytes
     cells += [*(size >> 20 for size in side.seen.peaks), percent(plan.extra_cost)]
-    cells += [plan.split or "-", "-" if sent is None else sent >> 20]
+    cells += [plan.split or "-", "-" if sent is None else sent >> 20, f"{side.ready_in:.0f}"]
     if card.IS_NULL or not side.times:
         return [*cells, "-", "-", "-"]
     seconds, spread = lineup.median_and_spread(side.times)
@@ -314,6 +342,7 @@ def faults(sides: Sequence[Side]) -> list[str]:
         checks = {
             "went over its cap": side.seen.peaks.allocated <= side.cap,
             "did not use the lever that this is to try": CONTESTS[side.name].must(side.seen.plan),
+            "traced its blocks": not (CONTESTS[side.name].eager and side.seen.is_traced),
             "streamed no weight": side.seen.is_streamed
             == ("device" in CONTESTS[side.name].options),
             "and the rival differ in their loss or gradients": agrees,

@@ -38,7 +38,11 @@ The language model is the first layers of `{LANGUAGE}` with LoRA, the embedding 
 `{EMBEDDINGS}`, and the diffusion transformer has random weights. Each run takes six steps from \
 the same seed, on one thread. The peak is the profiler's, in the last step, above what existed \
 before it. Times are processor seconds, and the steady step is the median of steps 3 to 5. This \
-machine has memory to spare, so the default recomputes nothing."""
+machine has memory to spare, so the default recomputes nothing.
+
+Liger's kernels and a `device_map` over two cards need CUDA, so they have no rows. \
+`tests/cuda/test_stacks.py` trains with each on the null GPU, which checks sizes, and no loss or \
+time."""
 
 _WORDS = [
     "the",

@@ -1,4 +1,4 @@
-"""Attention loses its causal mask, and gets the kernel that it would have had without one."""
+"""Attention loses its causal mask and gets the kernel for none, and each kernel is recomputed."""
 
 import pytest
 import torch
@@ -98,3 +98,37 @@ def test_no_kernel_is_probed_once_the_step_has_begun(tmp_path, monkeypatch):
 
     acsolve.compile(loss, peak="1GiB", backend="aot_eager")(x).backward()
     assert events[0] == "_run_all" and events[events.index("traced") :] == ["traced"]
+
+
+class Attention(nn.Linear):
+    def __init__(self, dropout):
+        super().__init__(64, 64)
+        self.dropout = dropout
+
+    def forward(self, x):
+        query = super().forward(x)
+        return x + F.scaled_dot_product_attention(query, x, x, None, self.dropout, is_causal=True)
+
+
+class Attentions(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).float().square().mean()
+
+
+@pytest.mark.parametrize(
+    ("backend", "limit"),
+    [("eager", {"peak": "min"}), ("aot_eager", {"peak": "min"}), ("aot_eager", {"budget": 0})],
+    ids=str,
+)
+@pytest.mark.parametrize("kernel", ["CUDNN", "FLASH", "EFFICIENT", "MATH"])
+def test_each_kernel_gives_eagers_gradients_when_it_is_recomputed(kernel, backend, limit):
+    if kernel == "CUDNN" and card.IS_NULL:
+        pytest.skip("nothing stands in for cuDNN's attention")
+    layers = map(Attention, (0.0, 0.25, 0.0, 0.25))  # cuDNN takes only sixteenths
+    model = Attentions(*layers).to("cuda", torch.bfloat16)
+    x = torch.randn(4, 4, 1024, 64).to("cuda", torch.bfloat16)
+    step = acsolve.compile(model, backend=backend, effort=0.1, **limit)
+    with sdpa_kernel(getattr(SDPBackend, "MATH" if kernel == "MATH" else f"{kernel}_ATTENTION")):
+        step(x).backward()
+        assert_right_values(step, x)
+    assert report(step).extra_cost > 0

@@ -7,9 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 import acsolve
@@ -84,26 +82,10 @@ def test_so_it_does_on_inductor(name):
     assert_trains_in_a_share_of_eagers_peak(name, 0.55, autocast=True)
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_so_it_does_block_by_block(name):
-    assert_trains_in_a_share_of_eagers_peak(name, 0.5, True, acsolve.enable, backend="aot_eager")
-
-
-@pytest.mark.parametrize("limit", [{"budget": 0}, {"peak": "min"}], ids=str)
-@pytest.mark.parametrize("kernel", ["CUDNN", "FLASH", "EFFICIENT"])
-def test_each_attention_kernel_gives_eagers_values_with_dropout(kernel, limit):
-    layer = torch.nn.Linear(64, 64).to("cuda", torch.bfloat16)
-    x = torch.randn(8, 8, 2048, 64).to(layer.weight)
-
-    def loss(x):
-        for dropout in (0.0, 0.25, 0.0, 0.25):  # cuDNN takes only sixteenths
-            x = x + F.scaled_dot_product_attention(layer(x), x, x, None, dropout, is_causal=True)
-        return x.float().square().mean()
-
-    step = planned(loss, effort=0.2, **limit)
-    with sdpa_kernel(getattr(SDPBackend, f"{kernel}_ATTENTION")):
-        result = acsolve.verify(step, x)
-    assert result and report(step).extra_cost > 0, result.problems
+def test_so_it_does_block_by_block(name, backend):
+    assert_trains_in_a_share_of_eagers_peak(name, 0.5, True, acsolve.enable, backend=backend)
 
 
 def test_so_it_does_with_cudnns_search_for_algorithms():
