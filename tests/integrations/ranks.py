@@ -7,12 +7,14 @@ import gc
 import importlib
 import os
 import tempfile
+import time
 import warnings
 from functools import partial
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 import transformers as hf
 from accelerate import DistributedType, PartialState
 from torch import nn
@@ -146,7 +148,16 @@ def tensor_parallel(prepare):
         parallelize_module(
             layer, init_device_mesh("cpu", (2,)), {k: x() for k, x in styles.items()}
         )
-    return iterate(prepare(model), batches(alike=True))
+    wait = collectives.wait_tensor
+
+    def wait_for_gloo_too(tensor):
+        """If gloo's own thread is the last to hold a tensor, the profiler never sees it freed."""
+        result = wait(tensor)
+        time.sleep(0.01)
+        return result
+
+    with mock.patch.object(collectives, "wait_tensor", wait_for_gloo_too):
+        return iterate(prepare(model), batches(alike=True))
 
 
 def pipeline(prepare):
