@@ -19,12 +19,13 @@ from acsolve.planning.step_plan import StepPlan
 from acsolve.pytorch import compat
 from acsolve.pytorch.capture import dynamic
 from acsolve.pytorch.capture.dynamo import Origin
+from acsolve.pytorch.executors.gradients.delivery import Slack
 from acsolve.pytorch.regions.measurement import LOOSENESS
 from acsolve.pytorch.regions.signature import Signature
 from acsolve.pytorch.regions.trace import EagerCode, Traced
 from acsolve.pytorch.runtime import notes
+from acsolve.pytorch.runtime.account import Account, Overflow
 from acsolve.pytorch.runtime.assigning import Assignment, assigned, may_keep, with_headroom
-from acsolve.pytorch.runtime.ledger import Account, Overflow, Slack
 from acsolve.pytorch.runtime.outcome import EagerVisit, Outcome, TracedVisit
 from acsolve.pytorch.runtime.regions import Means, Regions
 
@@ -37,6 +38,10 @@ _MUCH_SMALLER = 1.5  # inputs this many times smaller than an assignment's are w
 _PLANS_BEFORE_ADVICE = 3  # for growing inputs, before a warning suggests `largest=`
 _NOTABLE = 0.01  # the part of the peak above which uncompiled code is worth a warning
 _DOUBT = 0.03  # of a prediction, when only a real failure could show it to be right
+
+
+class WouldRunOut(BudgetError, torch.OutOfMemoryError):
+    """A refused peak, for code that catches PyTorch's error and then tries a smaller batch."""
 
 
 @dataclass(eq=False)
@@ -187,7 +192,7 @@ class Planner:
 
     # The end of a call
 
-    def settle(self, outcome: Outcome, call: "StepCall", trains: bool) -> StepPlan:
+    def settle(self, outcome: Outcome, call: "StepCall", trains: bool, may_rerun: bool) -> StepPlan:
         """Plan for later calls, and lower this one until its backward fits. Gives its floor."""
         account, means = call.account, call.means
         if outcome.cap is None and trains and call.is_limited:
@@ -213,6 +218,9 @@ class Planner:
                     followed and not followed.planned.excess() and followed.outcome is outcome
                 )
                 raise refusal
+            if floor.excess() and may_rerun and outcome.is_borrowed and account.room.asked:
+                self.regions.forget_measurements()  # only its own can show whether it fits
+                raise replace(self._refusal(floor, outcome, means), may_fit_now=True)
         elif floor.excess() and outcome.limit.size:
             raise replace(self._refusal(floor, outcome, means), may_fit_now=True)
         self._slack.bytes = (
@@ -328,11 +336,13 @@ class Planner:
         report = self._noted(report, outcome).noting(notes.CUT_SHORT)
         return Refusal(report, means, is_whole_step=False, may_fit_now=strayed)
 
-    def refused(self, refusal: Refusal, has_optimizer: bool) -> BudgetError:
+    def refused(self, refusal: Refusal, has_optimizer: bool, on_card: bool) -> BudgetError:
         report = refusal.report.noting(*self.breaks, *notes.advice(refusal.report, has_optimizer))
         report = report.noting(notes.CALL_AGAIN) if refusal.may_fit_now else report
         self._latest = lambda: report
-        return report.error()
+        if report.limit.kind != "peak" or report.limit_bytes is None:
+            return report.error()
+        return report.noting(notes.RUNS_OUT.format("CUDA" if on_card else "it")).error(WouldRunOut)
 
     def _refusal(self, planned: StepPlan, outcome: Outcome, means: Means) -> Refusal:
         hopeless = outcome.resident.after > (outcome.cap or 2**62)
