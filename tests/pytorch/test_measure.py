@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -114,6 +115,11 @@ def test_gradient_error_is_relative_and_sees_a_missing_gradient():
     wanted = [torch.tensor([3.0]), torch.tensor([4.0]), None]
     assert measure.gradient_error(wanted, wanted) == 0
     assert measure.gradient_error([None, *wanted[1:]], wanted) == 1
+
+
+def test_a_reference_with_a_nan_and_a_zero_gives_nan():
+    wanted = [torch.tensor([math.nan]), torch.zeros(1)]
+    assert math.isnan(measure.gradient_error(wanted, wanted))
 
 
 def test_one_wrong_small_tensor_is_not_hidden_by_a_large_one():

@@ -135,7 +135,7 @@ def gradient_error(found: Sequence[Tensor | None], wanted: Sequence[Tensor | Non
     # A tensor that should be zero holds only rounding noise, so it is judged beside the others.
     floor = max(sizes, default=0) * _NEGLIGIBLE or sys.float_info.min
     errors = [
-        float((_real(ours) - _real(theirs)).norm()) / max(size, floor)
+        float((_real(ours) - _real(theirs)).norm()) / max(floor, size)  # a NaN floor wins
         for ours, theirs, size in zip(found, wanted, sizes, strict=True)
     ]
     return math.nan if any(map(math.isnan, errors)) else max(errors, default=0.0)
