@@ -143,6 +143,7 @@ class Facts:
     # For each input that is no tangent, its gradient. None in a program that has no backward.
     gradients: dict[Node, Node | None] | None = None
     lasting: Sequence[Node] = ()  # values that only their op's first execution makes
+    holds_tangents: bool = False  # whether the caller keeps them alive until backward returns
 
     @cached_property
     def returned(self) -> list[Node]:

@@ -142,6 +142,8 @@ class Lowering:
         writers = {b: i for i, op in enumerate(self._ops) for b in op.writes}
         after = tuple(sorted({writers[b] for b in buffers if b in writers}))
         early = tuple(b for b in buffers if b in writers and writers[b] < (self._boundary or 0))
+        if self.structure.facts.holds_tangents:
+            early += self._ops[self._boundary or 0].writes
         if (extra := staying + passing) or early:
             self._append(Op("accumulate_grad", early, (), 0, extra, "autograd runs it", after))
 

@@ -72,6 +72,9 @@ _autograd: Any = torch.autograd
 
 select_conv_backend: Callable[..., object] = torch._C._select_conv_backend
 
+# Until autograd could hand them over in a list, it held a graph's tangents through its backward.
+HOLDS_TANGENTS = not hasattr(torch.autograd.Function, "boxed_grads_call")
+
 DYNAMO_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)

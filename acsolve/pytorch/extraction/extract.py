@@ -100,7 +100,8 @@ def extract(
     given = (nodes[n] for n in primals if not compat.is_token(n.meta.get("desc")))
     gradients = dict(zip(given, returned[forward_outputs:], strict=False))
     statistics = [nodes[part] for node in nodes for part in batch_norm.new_statistics(node)]
-    facts = Facts(list(nodes.values()), returned[:forward_outputs], gradients, statistics)
+    results = returned[:forward_outputs]
+    facts = Facts(list(nodes.values()), results, gradients, statistics, compat.HOLDS_TANGENTS)
     structure = Structure(facts, fusion.inlined(facts) if fused else ())
     _check_mutations(nodes, structure)
     cost_name, model = models.resolve(pricing.cost, main_device(joint))

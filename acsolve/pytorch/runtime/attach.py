@@ -89,7 +89,7 @@ class Attachment:
         if not torch.compiler.is_compiling():
             return self._call(args, kwargs, False)
         is_planned = torch.is_grad_enabled() or "labels" in kwargs
-        is_idle = self.role is Role.TRIPWIRE or torch.compiler.is_exporting() or not is_planned
+        is_idle = self.role is Role.TRIPWIRE or compat.is_exporting() or not is_planned
         if is_idle and self.fetch is None:
             if self.previous is not None:
                 return self.previous(*args, **kwargs)

@@ -57,6 +57,12 @@ def compiling_for_inductor() -> bool:
     return getattr(backend, "_compiler_name", None) == "inductor"
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """PyTorch 2.11's Dynamo takes the public function to be true whenever it traces."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
 def is_sharded(module: torch.nn.Module) -> bool:
     """Whether FSDP gathers weights around this module's own forward."""
     names = {kind.__name__ for kind in type(module).__mro__}

@@ -41,7 +41,7 @@ _DOUBT = 0.03  # of a prediction, when only a real failure could show it to be r
 
 
 class WouldRunOut(BudgetError, torch.OutOfMemoryError):
-    """A refused peak, for code that catches PyTorch's error and then tries a smaller batch."""
+    """The device itself is too small, so it is also the error that PyTorch would have raised."""
 
 
 @dataclass(eq=False)
@@ -342,7 +342,9 @@ class Planner:
         self._latest = lambda: report
         if report.limit.kind != "peak" or report.limit_bytes is None:
             return report.error()
-        return report.noting(notes.RUNS_OUT.format("CUDA" if on_card else "it")).error(WouldRunOut)
+        limit = self.regions.options.limit
+        report = report.noting(notes.RUNS_OUT.format("CUDA" if on_card else "it"))
+        return report.error(BudgetError if limit.size or not limit.whole else WouldRunOut)
 
     def _refusal(self, planned: StepPlan, outcome: Outcome, means: Means) -> Refusal:
         hopeless = outcome.resident.after > (outcome.cap or 2**62)

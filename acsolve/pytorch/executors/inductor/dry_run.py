@@ -156,8 +156,10 @@ def _run(plan: Plan, halves: Sequence[Half], log: _Branching, scratch: Scratch) 
         boundary = log.add("boundary", given[saved:], reads=results, pinned="the caller runs")
         gradients: Indices = ()
         if backward is not None:
+            held = given[saved:] * torch_compat.HOLDS_TANGENTS
             with log:
                 outputs = loaded(backward)(given)
+            del held
             early = {
                 slot: None if ports.gradients[slot] is None else buffer
                 for slot, buffer in log.delivered.items()
