@@ -423,12 +423,12 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def tensor_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
     """The table that `register_hook` fills, which autograd reads at each call."""
-    return tensor._backward_hooks or {}
+    return {} if (hooks := tensor._backward_hooks) is None else hooks
 
 
 def accumulation_hooks(weight: torch.Tensor) -> dict[Any, Any]:
     """The same for `register_post_accumulate_grad_hook`."""
-    return weight._post_accumulate_grad_hooks or {}
+    return {} if (hooks := weight._post_accumulate_grad_hooks) is None else hooks
 
 
 def running_backward() -> int:

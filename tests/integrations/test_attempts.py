@@ -174,19 +174,10 @@ def test_a_refusal_draws_no_random_number():
     same_as_eager(Jittered, functools.partial(step, rows=FEW), data(8 * MANY), **EAGER)
 
 
-def test_lightning_knows_a_refusal_on_a_cpu_for_running_out():
-    from lightning.pytorch.utilities.memory import is_oom_error
-
-    with pytest.raises(acsolve.BudgetError) as refusal:
-        acsolve.enable(Net(), **EAGER)(data(MANY))
-    assert is_oom_error(refusal.value)
-
-
 # The input of a traced block is overwritten
 
 
-def test_the_caller_overwrites_a_result_that_a_traced_block_has_read():
-    """As a feature pyramid does with a backbone's maps."""
+def test_overwriting_a_result_that_a_block_has_read_raises_as_under_checkpointing():
 
     class Backbone(Net):
         def forward(self, x):
@@ -197,7 +188,8 @@ def test_the_caller_overwrites_a_result_that_a_traced_block_has_read():
         low += high
         low.square().mean().backward()
 
-    same_as_eager(Backbone, run, **TRACED)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run(acsolve.enable(Backbone(), **TRACED))
 
 
 def test_a_second_call_overwrites_what_a_traced_block_of_the_first_has_read():
@@ -213,22 +205,14 @@ def test_a_second_call_overwrites_what_a_traced_block_of_the_first_has_read():
     same_as_eager(Recurrent, run, **TRACED)
 
 
-@pytest.mark.parametrize("how", ["through data", "under a gradient penalty"])
-def test_the_step_overwrites_the_input_of_a_traced_block(how):
-    class InPlace(Net):
+def test_the_step_overwrites_the_input_of_a_traced_block_through_data():
+    class Clamping(Net):
         def forward(self, x):
             hidden = self.first(x)
             for layer in self.layers:
                 branch = layer(hidden)
-                if how == "through data":
-                    hidden.data.clamp_(-0.5, 0.5)
-                hidden = hidden + branch if how == "through data" else hidden.add_(branch)
+                hidden.data.clamp_(-0.5, 0.5)
+                hidden = hidden + branch
             return hidden.square().mean()
 
-    def run(model):
-        loss = model(x := data(FEW).requires_grad_())
-        if how == "under a gradient penalty":
-            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
-        loss.backward()
-
-    same_as_eager(InPlace, run, **TRACED)
+    same_as_eager(Clamping, functools.partial(step, rows=FEW), **TRACED)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from acsolve.core.errors import InputError
 from acsolve.pytorch import compat
 from acsolve.pytorch.capture.reach import holders
+from acsolve.pytorch.regions.state import State
 
 # How PyTorch refuses to give a fake tensor's memory to numpy or to C.
 _READS_DATA = re.compile(r"numpy\(\) is not supported|data pointer")
@@ -28,7 +29,7 @@ def on_fakes(
     mode = compat.detect_fake_mode(given) or compat.FakeTensorMode(allow_non_fake_inputs=True)
     fakes = {id(x): _fake(x, mode, device) for x in given}
     try:
-        with _standing_in(model, fakes), mode:
+        with _leaving_no_trace([model, args, kwargs]), _standing_in(model, fakes), mode:
             yield compat.tree_map_only(Tensor, lambda x: fakes[id(x)], (args, kwargs))
     except RuntimeError as error:
         if not (isinstance(error, compat.NEEDS_DATA) or _READS_DATA.search(str(error))):
@@ -64,11 +65,24 @@ def _fake(tensor: Tensor, mode: compat.FakeTensorMode, meta_as: str) -> Tensor:
 
 
 @contextmanager
+def _leaving_no_trace(roots: list[Any]) -> Iterator[None]:
+    """A fake tensor that stayed in a cache would make every later result a fake."""
+    state = State(roots)
+    misses = [cache.cache_info().misses for cache in state.caches]
+    try:
+        yield
+    finally:
+        state.restore()
+        for cache, before in zip(state.caches, misses, strict=True):
+            if cache.cache_info().misses != before:
+                cache.cache_clear()
+
+
+@contextmanager
 def _standing_in(model: object, fakes: dict[int, Tensor]) -> Iterator[None]:
     """Give the modules fake state, then undo that and whatever the step stored on them."""
     _, tables = holders(model)
     originals = [dict(table) for table in tables]
-    lists = [(x, list(x)) for table in tables for x in table.values() if type(x) is list]
     try:
         for table in tables:
             table.update({key: fakes[id(x)] for key, x in table.items() if id(x) in fakes})
@@ -77,5 +91,3 @@ def _standing_in(model: object, fakes: dict[int, Tensor]) -> Iterator[None]:
         for table, original in zip(tables, originals, strict=True):
             table.clear()
             table.update(original)
-        for held, items in lists:
-            held[:] = items

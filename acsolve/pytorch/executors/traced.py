@@ -95,6 +95,16 @@ class TracedRegion:
         plan = self.first.plan
         return plan is not None and any(op.pinned == pins.COLLECTIVE for op in plan.graph.ops)
 
+    @cached_property
+    def statistics(self) -> tuple[int, ...]:
+        """The places of the arguments that only a batch norm overwrites."""
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        return tuple(
+            place
+            for place in self.first.overwrites
+            if all("batch_norm" in str(user.target) for user in inputs[place].users)
+        )
+
     def sizes_of(self, arguments: Sequence[Any]) -> Sizes:
         """The value that each symbol of its dynamic shapes has in a call."""
         return {name: arguments[place] for name, place in self._symbols.items()}
@@ -288,7 +298,11 @@ class TracedCall(RegionCall):
 
 
 def check_before_backward(
-    name: str, graph: CompiledGraph, arguments: Sequence[Any], results: Sequence[Any]
+    name: str,
+    graph: CompiledGraph,
+    arguments: Sequence[Any],
+    results: Sequence[Any],
+    call: Callable[[], RegionCall | None],
 ) -> None:
     """Raise in backward if an argument that is recomputed from has changed unseen since now."""
     watched = {
@@ -300,11 +314,12 @@ def check_before_backward(
 
     def check(_: object) -> None:
         alive = ((place, reference(), version) for place, (reference, version) in watched.items())
-        # Autograd itself raises for a change that it has seen.
+        # Autograd itself raises for a change that it has seen, and a call may have kept a copy.
+        has_kept = found.state.has_kept if (found := call()) else lambda _: False
         now = {
             place: checksum(x)
             for place, x, version in alive
-            if x is not None and torch_compat.version_of(x) == version
+            if x is not None and torch_compat.version_of(x) == version and not has_kept(x)
         }
         watched.clear()  # an optimizer in backward may step them from now on
         if differing(first, now):

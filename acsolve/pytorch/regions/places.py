@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acsolve.pytorch.compat import accumulation_hooks, tensor_hooks
 from acsolve.pytorch.regions.storages import storages
 
 _MISSING = object()
+_HOOKS = (tensor_hooks, accumulation_hooks)
 
 
 class Place(NamedTuple):
@@ -59,6 +61,15 @@ def _write_tensor(tensor: Tensor, reading: tuple[Tensor, bool]) -> None:
         tensor.data = data
     if tensor.requires_grad != requires_grad and tensor.is_leaf:
         tensor.requires_grad = requires_grad
+
+
+def _read_hooks(tensor: Tensor) -> list[dict[Any, Any]]:
+    return [dict(hooks_of(tensor)) for hooks_of in _HOOKS]
+
+
+def _write_hooks(tensor: Tensor, reading: list[dict[Any, Any]]) -> None:
+    for hooks_of, hooks in zip(_HOOKS, reading, strict=True):
+        _write_dict(hooks_of(tensor), hooks)
 
 
 def _write_items(container: Any, reading: list[Any]) -> None:
@@ -108,6 +119,7 @@ DICT = Place(lambda table: dict(table.items()), _write_dict)
 WEIGHTS = Place(dict, _write_weights)
 SEQUENCE = SET = Place(list, _write_items)
 TENSOR = Place(lambda x: (x.data, x.requires_grad), _write_tensor)
+HOOKS = Place(_read_hooks, _write_hooks)
 CELL = Place(_read_cell, _write_cell)
 ARRAY = Place(np.copy, np.copyto)
 TORCH_GENERATOR = Place(lambda g: g.clone_state(), lambda g, old: g.set_state(old.get_state()))

@@ -31,6 +31,7 @@ SMALL_BYTES = 2**16  # a buffer up to this size is copied before each call, in c
 _HOPS = 5  # from the call's own modules, through objects, functions and containers
 _MOST_OBJECTS = 4000  # besides those modules
 _LONGEST_WALKED = 256  # of a longer container, the entries are noted but not looked into
+_CACHE = type(functools.cache(print))
 _ATOMS = frozenset(
     (int, float, complex, bool, str, bytes, type(None), range, slice, types.BuiltinFunctionType)
 ) | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
@@ -85,6 +86,7 @@ class State:
         self.modules: list[nn.Module] = []  # those among the roots, with their submodules
         self.tensors: list[Tensor] = []
         self.own: list[Tensor] = []  # of those, the modules' weights and buffers
+        self.caches: list[Any] = []  # of `functools`, which can be emptied but not put back
         self._readings: list[tuple[places.Place, Any, Any]] = []
         self._copies: dict[int, tuple[UntypedStorage, UntypedStorage | bytes]] = {}
         self._written: list[Tensor] = []
@@ -108,6 +110,9 @@ class State:
             if not (isinstance(tensor, nn.Parameter) or tensor.requires_grad):
                 self.keep(tensor, most=SMALL_BYTES)
                 self.has_large_buffers |= not self.has_kept(tensor)
+        for tensor in self.tensors:
+            if type(tensor) in PLAIN and tensor.requires_grad and not _is_gathered(tensor):
+                self._note(places.HOOKS, tensor)
         for table in compat.tables_of_all_modules():
             self._note(places.DICT, table)
 
@@ -132,6 +137,11 @@ class State:
         """The tensors that autograd has seen overwritten since, and of which there is no copy."""
         pairs = zip(self.tensors, self._versions, strict=True)
         return [x for x, version in pairs if version_of(x) != version and not self.has_kept(x)]
+
+    @property
+    def can_restore(self) -> bool:
+        """Not if a write was missed, or has given its tensor a history."""
+        return not (self.obstacle or self.changed() or any(x.grad_fn for x in self._written))
 
     def close(self) -> None:
         """The first run is over. A generator of the whole process that it did not draw from is
@@ -235,6 +245,9 @@ class State:
                 return (
                     [self._note(place, value)] if kind is ContextVar else self._leaf(place, value)
                 )
+        if isinstance(value, _CACHE):
+            self.caches.append(value)
+            return ()
         if isinstance(value, functools.partial):
             return value.func, *value.args, *value.keywords.values()
         if isinstance(value, types.MethodType):

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from acsolve.core.step import Overhead, Resident
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.calls import RegionCall
-from acsolve.pytorch.regions.state import SMALL_BYTES
+from acsolve.pytorch.regions.state import SMALL_BYTES, State
 from acsolve.pytorch.regions.storages import Tally, storages
 from acsolve.pytorch.regions.trace import STREAMED
 from acsolve.pytorch.runtime import allocator
@@ -57,6 +57,7 @@ class Account:
         self.is_estimated = False  # whether its eager code has a backward that can only be watched
         self.has_exchanged = False  # whether a collective has run
         self.has_overwritten = False  # a tensor that was there before it, of more than a few bytes
+        self.state: Callable[[], State | None] = lambda: None  # to which forward may be undone
         self.gradients = 0  # the bytes of its weights', which autograd sums over pending calls
         self.needs: Sequence[Need] = ()
         self.lowers_traced = False  # whether those count on its traced calls holding only inputs
@@ -158,10 +159,12 @@ class Account:
         written = storages([tensor])
         for storage in written.values():
             vars(storage).get(STREAMED, []).append(True)
-        foreign = (x for key, x in written.items() if key not in self.tally.sizes)
+        foreign = [x for key, x in written.items() if key not in self.tally.sizes]
         self.has_overwritten |= any(x.nbytes() > SMALL_BYTES for x in foreign)
-        for call in list(self._calls):
-            if not call.reads.isdisjoint(written):
+        if foreign and (state := self.state()):
+            state.keep(tensor, most=SMALL_BYTES)
+        for call in {*self._calls, *ledger_of(self.device).calls()}:
+            if not (call.in_backward or call.reads.isdisjoint(written)):
                 call.before_write(tensor)
 
     def track(self, storage: UntypedStorage) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from acsolve.planning.plan import Plan
+from acsolve.pytorch.compat import version_of
 from acsolve.pytorch.executors.eager import loss
 from acsolve.pytorch.executors.eager.region import EagerCall
 from acsolve.pytorch.executors.inductor import tuning
@@ -97,7 +98,7 @@ class StepCall:
         """Back to `state`. One rank alone cannot run a collective again."""
         account = self.account
         is_final = self.regions.is_distributed or account.has_exchanged or account.has_overwritten
-        return not (state is None or is_final or state.obstacle or state.changed())
+        return state is not None and not is_final and state.can_restore
 
     def undo(self, state: State | None) -> bool:
         """Take back what it did. Whether it has now left no trace."""
@@ -300,13 +301,17 @@ class StepCall:
                 call.lower_fully()
             return results
 
+        # In eager code, a batch norm's statistics change with no new version, and are saved.
+        statistics = [(x, version_of(x)) for x in _at(arguments, region.statistics)]
         try:
             results = self._retrying(attempt)
         except Overflow:
             self.trace.add(visit, _at(arguments, graph.places), ())
             raise
+        for tensor, version in statistics:
+            compat.set_version(tensor, version)
         self.account.has_exchanged |= region.exchanges
-        check_before_backward(region.name, graph, arguments, results)
+        check_before_backward(region.name, graph, arguments, results, visit.call)
         if region.inner_results and plan.variants.trains:
             forbid_observers([results[place] for place in region.inner_results])
         return results

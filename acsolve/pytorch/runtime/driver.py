@@ -198,6 +198,8 @@ class Driver:
         self._history.capacity = call.account.capacity()
         is_sure = not call.account.others() and self._history.is_sure_to_fit(asked.signature, rung)
         state = None if is_sure else State([self.model, *asked[:3]], [call.device])
+        if state:
+            call.account.state = weakref.ref(state)
         try:
             self.limits.require_room(call.account)
             return self._finish(
@@ -281,9 +283,11 @@ class Driver:
 
     def _rehearsed(self, means: Means, asked: _Asked) -> Refusal | None:
         """What the whole of a call that was cut short would have taken, if it runs on fakes."""
+        is_auto = self.limits.room.is_auto
         is_part = asked.through and asked.through.module is not self.model
         # An engine would remember the fake weights that it had gathered.
-        if self.regions.placement or self.regions.is_distributed or is_part:
+        # And so might any cache, which is worth the risk only to name a limit that would do.
+        if self.regions.placement or self.regions.is_distributed or is_part or is_auto:
             return None
         settings, blocks = self.planner.settings, self.regions.blocks
         twin = Driver(self.model, self.options, settings, [], self.keywords, blocks, "count")

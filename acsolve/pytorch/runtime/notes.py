@@ -21,7 +21,7 @@ CALL_AGAIN = (
     "new ones fit, so call the step again"
 )
 CUT_SHORT = "the call was stopped before it went over the limit, so its later parts are not counted"
-# accelerate and Lightning look for these words, when they search for a batch size that fits.
+# accelerate, and on a card Lightning, look for these words when they search for a batch size.
 RUNS_OUT = "within this limit, {} would run out of memory."
 FORWARD_REPLACED = (
     "this call ran with no plan and no limit, because the compiled module's forward was replaced, "
