@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import acsolve
+from tests.integrations.models import peak
 
 W, FEW, MANY = 16, 16, 512
 TIGHT = {"peak": "1MB", "effort": 0.1}  # few rows run eagerly, and many only when traced
@@ -216,3 +218,18 @@ def test_the_step_overwrites_the_input_of_a_traced_block_through_data():
             return hidden.square().mean()
 
     same_as_eager(Clamping, functools.partial(step, rows=FEW), **TRACED)
+
+
+def test_calls_that_wait_together_under_min_take_no_more_than_with_checkpointing():
+    class Checkpointed(Block):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    def peak_of(model):
+        def run():
+            sum(model(data(MANY)) for _ in range(4)).backward()
+
+        run()
+        return peak(model, run)
+
+    assert peak_of(acsolve.enable(Net(), peak="min", backend="eager")) <= peak_of(Net(Checkpointed))
