@@ -55,10 +55,11 @@ def _step_lines(report: StepReport) -> Iterator[str]:
         yield f"  {report.reason}"
         yield from (f"  {line}" for line in report.at_peak)
     else:
-        parameters = format_bytes(sum(plan.graph.parameter_bytes for plan in report.plans))
-        yield f"  predicted peak {format_bytes(report.peak_bytes)}, parameters {parameters}"
+        shown, weights = report.limit.format, sum(x.graph.parameter_bytes for x in report.plans)
+        parameters = f", parameters {shown(weights)}" * (len(report.calls) == 1 and weights > 0)
+        yield f"  predicted peak {shown(report.peak_bytes)}{parameters}"
         yield from (f"  {line}" for line in report.at_peak)
-        yield f"  saved for backward {format_bytes(report.saved_bytes or 0)}"
+        yield f"  saved for backward {shown(report.saved_bytes or 0)}"
         yield f"  {_cost(report.extra_cost or 0, report.lower_bound)}"
     yield from (f"  note: {note}" for note in report.notes)
 

@@ -291,6 +291,8 @@ class Account:
         """Holes between tensors count as free, and only the allocator knows if they are of use."""
         self._keep_reserved_within(need, device)
         doubtful = _DOUBTFUL * self.room.ceiling(device)
+        if not self.room.is_auto and need > self.free(device):
+            return  # the trial itself would pass the limit, on a card that is larger
         while self.margin(device) < need > self.free(device) - doubtful:
             try:
                 torch.empty(need, dtype=torch.uint8, device=device)

@@ -231,7 +231,9 @@ class Driver:
     def _open(self, rung: Rung, asked: _Asked) -> StepCall:
         signature = asked.signature
         account = self.limits.open(rung, (asked.args, asked.kwargs), signature.volume, self.regions)
-        if account.cap is None:
+        # Calls that wait together under "min" would each fill what one alone cannot do without.
+        holds_least = self.options.limit.lowest and account.room.most_pending > 1
+        if account.cap is None and not holds_least:
             account.cap = self.planner.cap_for(signature)
         return StepCall(self.regions, rung.means, account, signature, *self.planner.assignments())
 
