@@ -124,7 +124,7 @@ class State:
             for key, storage in storages([tensor]).items()
             if key not in self._copies
             and storage.nbytes() <= most
-            and type(tensor) is not FakeTensor
+            and not (type(tensor) is FakeTensor or tensor.is_meta)
         }
         self._copies |= new
         return [copy for _, copy in new.values() if not isinstance(copy, bytes)]
