@@ -9,13 +9,21 @@ NULL_GPU := $(CUDA_VENV)/nullgpu
 HAS_CARD := nvidia-smi -L >/dev/null 2>&1
 ON_NULL_GPU := NULLGPU_COUNT=2 tests/nullgpu/run $(NULL_GPU) $(CUDA_VENV)/bin/python
 
-.PHONY: run test test-cuda gpu-check gpu-rehearsal jobs longest lint
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+# The tests that train under other libraries or on several ranks, and those that run the manual.
+END_TO_END := tests/test_docs.py tests/test_examples.py tests/pytorch/test_ranks.py \
+	$(addprefix tests/integrations/,test_libraries.py test_ranks.py test_stacks.py)
+
+.PHONY: run test test-end-to-end test-cuda gpu-check gpu-rehearsal jobs longest lint
 
 run: $(VENV)/.installed
 	$(BIN)/python -m acsolve.run solver=milp budget=0.5
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) $(addprefix --ignore=,$(END_TO_END))
+
+test-end-to-end: $(VENV)/.installed
+	$(PYTEST) $(END_TO_END)
 
 test-cuda: $(NULL_GPU)/libcuda.so.1
 	if $(HAS_CARD); then $(CUDA_VENV)/bin/python -m pytest tests/cuda; \
