@@ -51,8 +51,10 @@ turns for {ROUNDS} rounds, and the last column is the median of their ratios of 
 with its range."""
 
 COMPILED = """\
-`compile` can split the batch too. Here it has a function that returns the loss, and `aot_eager`, so
-that both sides run the same kernels:"""
+`compile` can split the batch too. Its micro-batches run before the loss's gradient is known, so
+they add up the weights' gradients in a second copy, where hand-written ones add to `.grad`. That
+copy takes most of these peaks, so it recomputes where the rival need not. Here it has a function
+that returns the loss, and `aot_eager`, so that both sides run the same kernels:"""
 
 
 class Side:
