@@ -287,8 +287,8 @@ class Driver:
         """What the whole of a call that was cut short would have taken, if it runs on fakes."""
         is_auto = self.limits.room.is_auto
         is_part = asked.through and asked.through.module is not self.model
-        # An engine would remember the fake weights that it had gathered.
-        # And so might any cache, which is worth the risk only to name a limit that would do.
+        # An engine would remember the fake weights that it had gathered. A cache that is out of
+        # reach may keep a fake too, so this is risked only to correct a limit that the user named.
         if self.regions.placement or self.regions.is_distributed or is_part or is_auto:
             return None
         settings, blocks = self.planner.settings, self.regions.blocks
