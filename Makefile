@@ -10,8 +10,10 @@ HAS_CARD := nvidia-smi -L >/dev/null 2>&1
 ON_NULL_GPU := NULLGPU_COUNT=2 tests/nullgpu/run $(NULL_GPU) $(CUDA_VENV)/bin/python
 
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
-# The tests that train under other libraries or on several ranks, and those that run the manual.
-END_TO_END := tests/test_docs.py tests/test_examples.py tests/pytorch/test_ranks.py \
+# The tests that train under the runner, under other libraries, on several ranks or at the size that
+# `fit` finds, and those that run the manual.
+END_TO_END := tests/test_docs.py tests/test_examples.py tests/trials \
+	$(addprefix tests/pytorch/,test_fit.py test_ranks.py) \
 	$(addprefix tests/integrations/,test_libraries.py test_ranks.py test_stacks.py)
 
 .PHONY: run test test-end-to-end test-cuda gpu-check gpu-rehearsal jobs longest lint
