@@ -182,3 +182,25 @@ def test_a_call_is_not_let_over_the_cap_by_the_measurements_of_a_larger_one():
     for x in (longer, shorter):
         with pytest.raises(acsolve.BudgetError):
             model(x)
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_custom_functions_backward_costs_what_the_plain_ops_does(is_frozen):
+    class Product(torch.autograd.Function):  # as bitsandbytes' is, whose weight is frozen
+        @staticmethod
+        def forward(context, x, weight, bias):
+            context.save_for_backward(x, weight)
+            return nn.functional.linear(x, weight, bias)
+
+    class Custom(nn.Linear):
+        def forward(self, x):
+            return Product.apply(x, self.weight, self.bias)
+
+    def extra_cost(kind):
+        blocks = (nn.Sequential(kind(8, 64), kind(64, 8), nn.GELU()) for _ in range(3))
+        model = nn.Sequential(*blocks).requires_grad_(not is_frozen)
+        acsolve.enable(model, peak="min", backend="eager", cost="flops")
+        model(torch.randn(64, 8, requires_grad=True))
+        return report(model).extra_cost
+
+    assert extra_cost(Custom) == pytest.approx(extra_cost(nn.Linear), rel=0.05)

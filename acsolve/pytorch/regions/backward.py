@@ -82,7 +82,7 @@ def predict(
     `saved` has, by address, the bytes that are freed once the nodes that hold them have run.
     """
     with compat.without_modes(), torch_compat.quiet_fake_mode(allow_non_fake_inputs=True):
-        run = _Run(nodes, saved, _BackwardMeter(like.device, cost), like.largest)
+        run = _Run(nodes, saved, _BackwardMeter(like.device, cost), like.largest, like.forwards)
         run.meter.shards = like.shards
         with compat.pushed(run.meter), torch.no_grad(), compat.no_autocast():
             run.start(seeds)
@@ -121,6 +121,7 @@ class _Run:
     saved: Mapping[int, int]
     meter: _BackwardMeter
     temporary: int  # what a node that cannot be run is taken to need, beside its gradients
+    forwards: Mapping[int, tuple[int, int]]  # and by which it is priced: see `Meter`
     is_exact: bool = True
 
     def __post_init__(self) -> None:
@@ -168,6 +169,11 @@ class _Run:
         holds = bool(compat.saved_by(node)) or function is not None
         self.is_exact &= not holds
         made = [None if edge[0] is None else self._blank(edge) for edge in node.next_functions]
+        # A product's backward repeats its work once for each factor that needs a gradient.
+        factors = min(2, sum(x is not None and x.dim() > 1 for x in made))
+        cost, flops = self.forwards.get(torch_compat.made_at(node), (0, 0))
+        self.meter.cost += factors * cost
+        self.meter.flops += factors * flops
         # A fused kernel often adds up a 16-bit weight's gradient in float32.
         weights = (
             x for x, (n, _) in zip(made, node.next_functions, strict=True) if hasattr(n, "variable")

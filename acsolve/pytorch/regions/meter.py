@@ -163,6 +163,8 @@ class Meter(Mode):
         self.device, self.guard, self.made, self.peak = device, guard, Tally(device), Peak()
         self.cost = self.flops = self.largest = 0
         self.varies = False  # whether the data has decided a size
+        # The cost and FLOPs of each `autograd.Function`'s forward, by when its node was made.
+        self.forwards: dict[int, tuple[int, int]] = {}
         self._formula, self._on_fakes = models.resolve(cost, device)[1], compat.faking()
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -189,6 +191,9 @@ class Meter(Mode):
         self.peak.note(self.made.bytes, ran.kernel)
         self.cost, self.flops = self.cost + ran.cost, self.flops + ran.flops
         self.varies |= traits_of(ran.op).varies or _reads_values(ran.op, ran.operands)
+        if compat.inside_function():
+            cost, work = self.forwards.get(node := torch_compat.autograd_clock() - 1, (0, 0))
+            self.forwards[node] = cost + ran.cost, work + ran.flops
 
     def before_write(self, tensor: Tensor) -> None:
         """An op is about to overwrite a tensor that was not made under this meter."""
