@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers as hf
 
 import acsolve
+from acsolve.core.budget import format_bytes
 from acsolve.pytorch.regions.meter import Meter
 from experiments import a100_runs, card, engines
 
@@ -37,6 +38,13 @@ def test_a_named_memory_holds_from_the_first_step_and_is_used(setup):
 def test_what_fsdp2_itself_needs_is_refused_and_not_exceeded():
     with pytest.raises(acsolve.BudgetError):
         engines.train("FSDP2", SMALL, (1, 512), memory=torch.cuda.memory_reserved() + GIB)
+
+
+@pytest.mark.parametrize(("setup", "ranks"), [("FSDP2", 8), ("DDP", 1)])
+def test_a_refusal_says_what_adamw_would_add_on_this_rank(setup, ranks):
+    state = 2 * sum(x.nbytes for x in engines.outline(SMALL).parameters()) // ranks
+    with pytest.raises(acsolve.BudgetError, match=f"AdamW's would add {format_bytes(state)}"):
+        engines.train(setup, SMALL, (1, 512), memory=torch.cuda.memory_reserved() + GIB)
 
 
 def test_a_call_that_is_stopped_in_its_loss_frees_its_tensors_and_a_smaller_one_trains():

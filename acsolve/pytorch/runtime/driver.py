@@ -280,8 +280,9 @@ class Driver:
             refusals = [whole]
         best = min(refusals, key=lambda x: (not x.is_whole_step, x.report.lowest_bytes or 2**62))
         holdings = self.limits.holdings
-        on_card = holdings.device((asked.args, asked.kwargs)).type == "cuda"
-        raise self.planner.refused(best, holdings.has_optimizer, on_card) from None
+        device = holdings.device((asked.args, asked.kwargs))
+        unstepped = holdings.without_optimizer(device)
+        raise self.planner.refused(best, unstepped, device.type == "cuda") from None
 
     def _rehearsed(self, means: Means, asked: _Asked) -> Refusal | None:
         """What the whole of a call that was cut short would have taken, if it runs on fakes."""

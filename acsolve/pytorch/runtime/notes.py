@@ -60,8 +60,8 @@ def of_regions(outcome: Outcome, backend: str) -> list[str]:
     return [f"planned block by block: {'; '.join(listed)}"] * bool(listed)
 
 
-def advice(report: StepReport, has_optimizer: bool) -> list[str]:
-    """What could make a refused step fit."""
+def advice(report: StepReport, unstepped: int) -> list[str]:
+    """What could make a refused step fit. `unstepped` bytes of weights have no optimizer yet."""
     if report.limit.kind != "peak" or report.limit_bytes is None:
         return []
     parts = dict(report.peak_parts)
@@ -77,10 +77,7 @@ def advice(report: StepReport, has_optimizer: bool) -> list[str]:
         if fixed > report.limit_bytes
         else _SMALLER_BATCH
     ]
-    trained = max(resident.gradients, resident.after)
-    return lines + [_NO_OPTIMIZER.format(report.limit.format(2 * trained))] * (
-        not has_optimizer and trained > 0
-    )
+    return lines + [_NO_OPTIMIZER.format(report.limit.format(2 * unstepped))] * bool(unstepped)
 
 
 def graph_breaks(start: int) -> dict[str, None]:

@@ -336,8 +336,8 @@ class Planner:
         report = self._noted(report, outcome).noting(notes.CUT_SHORT)
         return Refusal(report, means, is_whole_step=False, may_fit_now=strayed)
 
-    def refused(self, refusal: Refusal, has_optimizer: bool, on_card: bool) -> BudgetError:
-        report = refusal.report.noting(*self.breaks, *notes.advice(refusal.report, has_optimizer))
+    def refused(self, refusal: Refusal, unstepped: int, on_card: bool) -> BudgetError:
+        report = refusal.report.noting(*self.breaks, *notes.advice(refusal.report, unstepped))
         report = report.noting(notes.CALL_AGAIN) if refusal.may_fit_now else report
         self._latest = lambda: report
         if report.limit.kind != "peak" or report.limit_bytes is None:

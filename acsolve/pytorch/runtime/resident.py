@@ -96,9 +96,11 @@ class Holdings:
 
         return weakref.finalize(self, register_optimizer_step_post_hook(note).remove)
 
-    @property
-    def has_optimizer(self) -> bool:
-        return bool(self._optimizers())
+    def without_optimizer(self, device: torch.device) -> int:
+        """The bytes of the trained weights there, unless some optimizer of theirs is known."""
+        if self._optimizers() or zero.optimizer_of(self.weights):
+            return 0
+        return sum(map(gradient_bytes, self._trained_on(device)))
 
     def count(self, arguments: object, consumed: bool, buckets: bool = False) -> Counted:
         """With `consumed` gradients, those with hooks take no room. DDP's `buckets` copy them."""
@@ -112,7 +114,7 @@ class Holdings:
             return sum(allocated(n, device) for n in new)
 
         weights, inputs, buffers = map(size, (here, tensors_among(arguments), self._buffers))
-        trained = (x for x in here if is_trained(x) and (x.is_meta or x.device == device))
+        trained = self._trained_on(device)
         kept = [x for x in trained if not (consumed and compat.accumulation_hooks(x))]
         gradients = sum(map(gradient_bytes, kept))
         states = (item for x in self._optimizers() for item in x.state.items())
@@ -138,6 +140,10 @@ class Holdings:
         device = self.device(arguments)
         given = (x for x in parts(tensors_among(arguments)) if x.is_meta or x.device == device)
         return sum(allocated(storage.nbytes(), device) for storage in storages(given).values())
+
+    def _trained_on(self, device: torch.device) -> list[Tensor]:
+        here = (x for x in self.weights if id(x) not in self._on_host)
+        return [x for x in here if is_trained(x) and (x.is_meta or x.device == device)]
 
     def _optimizers(self) -> list[Optimizer]:
         own = set(map(id, self.weights))
