@@ -17,11 +17,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from acsolve.core.errors import AcsolveError, PlanWarning
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.fx.values import allocated
-from acsolve.pytorch.offload.far import FarMemory
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.checksums import Checksum, checksum, differing
 from acsolve.pytorch.regions.meter import Mode, unmetered
-from acsolve.pytorch.regions.parcels import Held, Parcel, held_only_by
+from acsolve.pytorch.regions.parcels import Shipment
 from acsolve.pytorch.regions.signature import tensors_among
 from acsolve.pytorch.regions.slots import Form, Input, Level, Slot
 from acsolve.pytorch.regions.state import State
@@ -88,14 +87,11 @@ class RegionCall:
         self.reached: list[Level] = []  # each level that it has gone down to
         self.depth = 0  # in its levels
         self._price: float | None = None
-        self.away: list[int] = []  # the bytes of each storage that has waited on the host
-        self.inputs_away = self.assumed_away = 0  # that are there, and that its plan counts on
         self.resume: Callable[[], None] | None = None  # to call before its backward
-        self._parcels: list[Parcel] = []
-        self._inputs_sent = 0
         self.is_running, self.in_backward = True, False
         self.differentiates = False  # whether it runs a backward of its own, inside its forward
         self._slots: list[weakref.ref[Slot]] = []
+        self.shipment = Shipment(self.inputs, self._slots, self.reads, keeper.tally)
         self._groups: dict[int, int] = {}  # by the address of a storage that the call has made
         self._emptied: set[int] = set()  # groups
         self._checksums: dict[int, Checksum | None] = {}  # by group
@@ -157,6 +153,10 @@ class RegionCall:
 
     # Lowering
 
+    @property
+    def is_busy(self) -> bool:
+        return self.is_running or self.in_backward
+
     def levels(self) -> Sequence[Level]:
         return (self.lowest_level(),)
 
@@ -166,7 +166,7 @@ class RegionCall:
 
     def price(self) -> float | None:
         """What going down a level costs for each byte. None if it cannot."""
-        if self.obstacle or self.is_busy or self.is_sent:
+        if self.obstacle or self.is_busy or self.shipment.is_sent:
             return None
         if self._price is None and self.held:
             levels = self.levels()
@@ -184,7 +184,7 @@ class RegionCall:
         """Go down to the next level that frees something, and give those bytes."""
         if not self.depth and self._changed():
             self.obstacle = "an input or a weight has been overwritten since it ran"
-        levels, freed = () if self.obstacle or self.is_sent else self.levels(), 0
+        levels, freed = () if self.obstacle or self.shipment.is_sent else self.levels(), 0
         while not freed and self.depth < len(levels):
             freed = self._empty(levels[self.depth].emptied)
             self.reached.append(levels[self.depth])
@@ -243,61 +243,16 @@ class RegionCall:
 
     # The host
 
-    @property
-    def is_busy(self) -> bool:
-        return self.is_running or self.in_backward
-
-    @property
-    def is_sent(self) -> bool:
-        return bool(self._parcels)
-
-    @property
-    def is_away(self) -> bool:
-        return any(parcel.is_away for parcel in self._parcels)
-
-    @property
-    def movable_inputs(self) -> int:
-        """The bytes of those that nothing else holds."""
-        if self.is_sent:
-            return 0 if self.is_away else self._inputs_sent
-        return sum(storage.nbytes() for storage, _ in self._own_storages(of_inputs=True))
-
-    def send(self, host: FarMemory, with_slots: bool) -> None:
-        """Start copying its inputs to the host, and all else that it holds."""
-        if not self.is_sent:
-            self._parcels = [Parcel(*found, host) for found in self._own_storages(of_inputs=True)]
-            self._inputs_sent = sum(parcel.size for parcel in self._parcels)
-            in_slots = self._own_storages(of_inputs=False) if with_slots else ()
-            self._parcels += (Parcel(*found, host) for found in in_slots)
-
     def let_go(self) -> int:
-        """Free what has been sent, and give its bytes."""
-        for parcel in self._parcels:
-            parcel.let_go()
-        self.away[:], self.inputs_away = (
-            (parcel.size for parcel in self._parcels),
-            self._inputs_sent,
-        )
+        """Free what its shipment has sent, and give those bytes."""
+        freed = self.shipment.let_go()
         self._count()
-        return sum(self.away)
-
-    def fetch(self) -> None:
-        """Start bringing back what is on the host."""
-        for parcel in self._parcels:
-            self.keeper.track(parcel.fetch())
+        return freed
 
     def _take_back(self) -> None:
-        if not self._parcels:
-            return
-        self.fetch()
-        while self._parcels:
-            self._parcels.pop().hand_back()
-        self.inputs_away = 0
-        self._count()
-
-    def _own_storages(self, of_inputs: bool) -> list[Held]:
-        found = held_only_by([*self.inputs, *self.slots()], self.keeper.tally)
-        return [held for key, held in found.items() if (key in self.reads) == of_inputs]
+        if self.shipment.is_sent:
+            self.shipment.hand_back()
+            self._count()
 
     # The second run
 

@@ -1,7 +1,7 @@
-"""A storage that waits on the host between forward and backward."""
+"""The tensors of a region's call that wait on the host between forward and backward."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,79 @@ from acsolve.pytorch.regions.storages import Tally, storages_on
 Held = tuple[UntypedStorage, list[Input | Slot]]  # a storage, and all that holds it
 
 
-def held_only_by(holders: Sequence[Input | Slot], made: Tally) -> dict[int, Held]:
+class Shipment:
+    """What one call sends to the host: a parcel for each storage that nothing else holds."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        slots: Sequence[weakref.ref[Slot]],
+        reads: Collection[int],
+        made: Tally,
+    ) -> None:
+        """`reads` are the addresses that the call was given, and `made` is the step's memory."""
+        self._inputs, self._slots, self._reads, self._made = inputs, slots, reads, made
+        self._parcels: list[Parcel] = []
+        self._inputs_sent = 0
+        self.sizes: list[int] = []  # of each storage that has waited there
+        self.assumed_away = 0  # the bytes of the inputs that the call's plan counts on being there
+
+    @property
+    def is_sent(self) -> bool:
+        return bool(self._parcels)
+
+    @property
+    def is_away(self) -> bool:
+        return any(parcel.is_away for parcel in self._parcels)
+
+    @property
+    def inputs_away(self) -> int:
+        return self._inputs_sent * self.is_away
+
+    @property
+    def overdue(self) -> int:
+        """The bytes of the inputs that are still here, though the plan counts on their going."""
+        return self.assumed_away - self.inputs_away
+
+    @property
+    def movable_inputs(self) -> int:
+        """The bytes of those that could still go."""
+        if self.is_sent:
+            return self._inputs_sent - self.inputs_away
+        return sum(storage.nbytes() for storage, _ in self._own_storages(of_inputs=True))
+
+    def send(self, host: FarMemory, with_slots: bool) -> None:
+        """Start copying the call's inputs to the host, and `with_slots` all else that it holds."""
+        if not self.is_sent:
+            self._parcels = [Parcel(*found, host) for found in self._own_storages(of_inputs=True)]
+            self._inputs_sent = sum(parcel.size for parcel in self._parcels)
+            in_slots = self._own_storages(of_inputs=False) if with_slots else ()
+            self._parcels += (Parcel(*found, host) for found in in_slots)
+
+    def let_go(self) -> int:
+        """Free what has been sent, and give its bytes."""
+        for parcel in self._parcels:
+            parcel.let_go()
+        self.sizes[:] = (parcel.size for parcel in self._parcels)
+        return sum(self.sizes)
+
+    def fetch(self) -> None:
+        """Start bringing back what is on the host."""
+        for parcel in self._parcels:
+            self._made.add(parcel.fetch())
+
+    def hand_back(self) -> None:
+        self.fetch()
+        while self._parcels:
+            self._parcels.pop().hand_back()
+
+    def _own_storages(self, of_inputs: bool) -> list[Held]:
+        slots = (slot for reference in self._slots if (slot := reference()) is not None)
+        found = _held_only_by([*self._inputs, *slots], self._made)
+        return [held for key, held in found.items() if (key in self._reads) == of_inputs]
+
+
+def _held_only_by(holders: Sequence[Input | Slot], made: Tally) -> dict[int, Held]:
     """By address, the large storages that the step has `made`, and that nothing else holds."""
     sharing: dict[int, list[Any]] = {}
     for holder in holders:

@@ -126,12 +126,9 @@ class Account:
         self._calls.add(call)
         self.devices.add(call.device)
         ledger_of(call.device if self.room.limit.whole else self.device).add(call)
-        if (
-            self.uses_host
-            and call.device.type == "cuda"
-            and (sent := [x for x in self._calls if x.is_away])
-        ):
-            self.room.in_transit = max(sum(x.away) for x in sent)
+        if self.uses_host and call.device.type == "cuda":
+            sent = (sum(x.shipment.sizes) for x in self._calls if x.shipment.is_away)
+            self.room.in_transit = max(sent, default=self.room.in_transit)
         if self.room.outside(call.device, len(self.others()), self.volume) is None:
             self._hold_little(call.device)
 
@@ -200,6 +197,10 @@ class Account:
         ledger, most, margin = ledger_of(self.device), 0, self.margin()
         # Whether what each call holds is on top of the floors, and not a part of them.
         counted = {call: not call.is_traced or self.lowers_traced for call in self._calls}
+
+        def held_by(calls: Iterable[RegionCall]) -> int:
+            return sum(x.held * counted[x] + x.shipment.overdue for x in calls if x in counted)
+
         calls, room = self.lowerable(), self.free() + self.tally.bytes - beside
         places = {call: place for place, call in enumerate(calls)}
         # In a pipeline, backward passes come in forward's order, while later calls still wait.
@@ -208,15 +209,7 @@ class Account:
             if (call := reference and reference()) is None and reference is not None:
                 continue
             earlier = calls[: places.get(call)] if call else calls
-            while (
-                over := floor
-                + sum(
-                    x.held * counted[x] + x.assumed_away - x.inputs_away
-                    for x in earlier
-                    if x in counted
-                )
-                - room
-            ) + margin > 0:
+            while (over := floor + held_by(earlier) - room) + margin > 0:
                 among = dict.fromkeys((*earlier, *later))
                 if not ledger.release(over + margin, among, self._host()):
                     most = max(most, over)
@@ -233,19 +226,19 @@ class Account:
             self._begin_backward()
         if self.room.reads_allocator(call.device):
             ledger_of(call.device).enter()
-            self.make_room(call.backward_bytes - call.held + call.inputs_away, call.device)
+            self.make_room(call.backward_bytes - call.held + call.shipment.inputs_away, call.device)
         if self.uses_host:
-            call.fetch()
+            call.shipment.fetch()
             self._fetch_ahead(call)
 
     def _fetch_ahead(self, call: RegionCall) -> None:
         """Bring back the tensors of the call whose backward is next, if there is room for both."""
         earlier = [x for x in self.lowerable(call.device, before=call) if x.keeper is self]
         floor = next((x.floor for x in self.needs if x.call and x.call() is call), None)
-        if earlier and earlier[-1].is_away and floor is not None:
-            held = sum(x.held + x.assumed_away - x.inputs_away for x in earlier)
-            if floor + held + sum(earlier[-1].away) <= self._room_in_backward:
-                earlier[-1].fetch()
+        if earlier and (shipment := earlier[-1].shipment).is_away and floor is not None:
+            held = sum(x.held + x.shipment.overdue for x in earlier)
+            if floor + held + sum(shipment.sizes) <= self._room_in_backward:
+                shipment.fetch()
 
     def _host(self, device: torch.device | None = None) -> Host | None:
         return self.room.host(device or self.device) if self.uses_host else None
@@ -261,7 +254,7 @@ class Account:
         if self.room.reads_allocator(self.device):
             self.prepare_backward()
             last = max((x.floor for x in self.needs if x.call is None), default=0)
-            held = sum(x.held + x.assumed_away - x.inputs_away for x in self._calls)
+            held = sum(x.held + x.shipment.overdue for x in self._calls)
             self._prove_room(last + held - self.tally.bytes, self.device)
             if self.is_estimated:
                 self._leave(_BEFORE_REGIONS)

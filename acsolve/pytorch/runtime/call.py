@@ -89,7 +89,8 @@ class StepCall:
         reserves = self.options.limit.whole and self.means is not Means.EAGER
         for visit in traced.visits if self.account.uses_host else ():
             if isinstance(visit, Visit) and (call := visit.call()) is not None:
-                visit.movable = call.assumed_away = call.inputs_away + call.movable_inputs
+                sent = call.shipment
+                visit.movable = sent.assumed_away = sent.inputs_away + sent.movable_inputs
         outcome = Outcome.of(traced, self.account, reserves, self.options.consumed)
         batch = next(iter(self.signature.sizes), None)
         return replace(outcome, batch=batch, chunks=self.chunks, unchunked=self.unchunked)

@@ -35,18 +35,18 @@ class Host:
 
     def price(self, call: RegionCall, parked: int) -> float | None:
         """For each byte, of sending all that a call holds. `parked` calls are here already."""
-        if call.is_sent:
+        if call.is_busy or call.shipment.is_away:
+            return None
+        if call.shipment.is_sent:
             return 0.0
-        inputs = call.movable_inputs
+        inputs = call.shipment.movable_inputs
         size = inputs + (call.held if self.is_asked_for else 0)
         if not size or (call.price() is not None and not self.is_asked_for):
             return None
         # Inputs cannot be recomputed, so room is kept for those of the blocks that are to come.
         reserved = max(0, self.blocks - parked - 1) * inputs * (call.price() is not None)
-        if (
-            self.memory.room_for(size, parts=len(call.forms) + len(call.inputs)) + reserved
-            > self.memory.left
-        ):
+        parts = len(call.forms) + len(call.inputs)
+        if self.memory.room_for(size, parts=parts) + reserved > self.memory.left:
             return None
         if not self.is_asked_for:
             return _LAST_RESORT

@@ -39,17 +39,12 @@ class Ledger:
         """Have these calls give up `size` bytes, cheapest first. Gives what they gave up."""
         with self._lock:
             calls, freed = list(among), 0
-            away = sum(call.is_away for call in calls)
+            away = sum(call.shipment.is_away for call in calls)
 
             def next_step(call: RegionCall) -> tuple[float, bool] | None:
                 """Its price, and whether it is to the host."""
-                sending = (
-                    host.price(call, away) if host and not (call.is_busy or call.is_away) else None
-                )
-                steps = ((call.price(), False), (sending, True))
-                return min(
-                    ((price, sends) for price, sends in steps if price is not None), default=None
-                )
+                prices = (call.price(), False), (host and host.price(call, away), True)
+                return min(((x, sends) for x, sends in prices if x is not None), default=None)
 
             steps = {call: step for call in calls if (step := next_step(call))}
             while steps:
@@ -58,7 +53,7 @@ class Ledger:
                 if step != steps[call]:
                     pass
                 elif host and steps[call][1] and (freed < size or away):
-                    call.send(host.memory, with_slots=host.is_asked_for)
+                    call.shipment.send(host.memory, with_slots=host.is_asked_for)
                     if freed >= size:
                         break  # it is likely to be next, so its copy runs beside the next block
                     freed, away = freed + call.let_go(), away + 1

@@ -42,7 +42,7 @@ class Visit:
     away: Sequence[int] = ()  # those of each of its tensors that has
 
     def follow(self, call: RegionCall) -> None:
-        self.call, self.reached, self.away = weakref.ref(call), call.reached, call.away
+        self.call, self.reached, self.away = weakref.ref(call), call.reached, call.shipment.sizes
         self.is_repeatable = not call.obstacle
 
 
