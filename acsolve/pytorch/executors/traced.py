@@ -215,7 +215,6 @@ class TracedCall(RegionCall):
     """A call of a traced region. Its graph is functional, so its state is in its arguments."""
 
     is_traced = True
-    stops_early = False  # a compiled forward saves everything at its end
 
     def __init__(
         self,

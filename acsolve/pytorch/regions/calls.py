@@ -60,7 +60,7 @@ class RegionCall:
     """Its slots are emptied all at once. A subclass may know of levels between."""
 
     is_traced = False
-    stops_early = True  # whether a second run may end once the last slot is filled
+    repeats_collectives = False  # and so is run again once by every rank, or by none
 
     def __init__(
         self,
@@ -285,6 +285,11 @@ class RegionCall:
         assert slot.tensor is not None
         return slot.tensor
 
+    @property
+    def stops_early(self) -> bool:
+        """Whether it may end at its last slot. A compiled forward saves everything at its end."""
+        return not (self.is_traced or self.repeats_collectives)
+
     def shortcut(self) -> bool:
         """Fill the empty slots with less than a whole run, if there is a way. Whether it did."""
         return False
@@ -312,13 +317,13 @@ class RegionCall:
 
     def _run_whole(self) -> None:
         self.empty_all()
-        if not self.rerun(self.whole_run_mode()):
-            return
-        if not self.can_finish:
-            raise Diverged("gave other activations")
-        # Padding that no kernel writes differs too, and then the results do not.
-        self.empty_all()
-        wrong = self.rerun(self.whole_run_mode(), to_the_end=True)
+        wrong = self.rerun(self.whole_run_mode())
+        if wrong and self.stops_early:
+            if not self.can_finish:
+                raise Diverged("gave other activations")
+            # Padding that no kernel writes differs too, and then the results do not.
+            self.empty_all()
+            wrong = self.rerun(self.whole_run_mode(), to_the_end=True)
         if any(self.forms[group].is_differentiable for group in wrong):
             message = (
                 f"acsolve: run again, {self.name} gave the same results from other activations"
@@ -335,7 +340,7 @@ class RegionCall:
             except torch.OutOfMemoryError:
                 for slot in empty:
                     slot.tensor = None
-                if mode is not None or not self.keeper.recover():
+                if mode is not None or self.repeats_collectives or not self.keeper.recover():
                     raise
         groups = {self.forms[slot.number].group: slot.tensor for slot in reversed(empty)}
         found = {group: checksum(x) for group, x in groups.items() if group is not None}

@@ -1,7 +1,7 @@
 """The private names of autograd, the dispatcher and storages that regions need."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,17 @@ def pushed(mode: Any) -> Iterator[None]:
 def faking() -> bool:
     """Whether ops run on fake tensors."""
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def collectives_so_far() -> int | None:
+    """In all of this process's groups, or None if it has none."""
+    if not torch.distributed.is_initialized():
+        return None
+    count = 0
+    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+        with suppress(RuntimeError):  # only gloo, NCCL, XCCL and UCC count them
+            count += group._get_sequence_number_for_group()
+    return count
 
 
 def address(storage: UntypedStorage) -> int:

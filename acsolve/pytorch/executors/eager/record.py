@@ -1,7 +1,7 @@
 """The record of one eager call: its ops, the storages that they pass, and those that it saves."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,11 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.costs.models import Cost
-from acsolve.pytorch.fx.values import Layout, tensors
+from acsolve.pytorch.executors.eager.collectives import Collective, is_exchange, is_pairwise
+from acsolve.pytorch.executors.eager.results import described
+from acsolve.pytorch.fx.values import tensors
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.meter import Guard, Meter, Ran, traits_of, written_by
-from acsolve.pytorch.regions.storages import storages
+from acsolve.pytorch.regions.storages import storages, storages_on
 
 aten = torch.ops.aten
 
@@ -28,26 +30,6 @@ _UNWRITTEN = (
 )
 # By these, Triton, ctypes and numpy reach a tensor's memory where the dispatcher cannot see it.
 _RAW_ACCESS = (Tensor.data_ptr, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-
-
-class Made(NamedTuple):
-    """A tensor that an op returns, on a storage of its own."""
-
-    layout: Layout
-    offset: int
-
-    @property
-    def reach(self) -> int:
-        """The bytes of a storage that holds it."""
-        steps = zip(self.layout.shape, self.layout.stride, strict=True)
-        last = self.offset + sum(max(size - 1, 0) * step for size, step in steps)
-        return int((last + 1) * self.layout.dtype.itemsize)
-
-
-class Operand(NamedTuple):
-    """A tensor that an op returns, which is one that it was given."""
-
-    place: int
 
 
 class Executed(NamedTuple):
@@ -77,47 +59,12 @@ class Record:
     is_opaque: bool = False  # whether it may have such kernels, known or not
 
 
-class Collective(NamedTuple):
-    """What an exchange between ranks gave, so that a second run need not repeat it."""
-
-    op: Any
-    result: Any
-    written: list[Tensor]  # copies of what it wrote in place
-    saves_before: int
-
-
-def is_exchange(op: Any) -> bool:
-    return traits_of(op).is_collective and not op.__name__.startswith(("wait_tensor", "_wrap"))
-
-
-def described(result: Any, operands: list[Tensor]) -> Any:
-    def describe(tensor: Tensor) -> Made | Operand:
-        place = next((i for i, x in enumerate(operands) if x is tensor), None)
-        return (
-            Made(Layout.of(tensor), int(tensor.storage_offset()))
-            if place is None
-            else Operand(place)
-        )
-
-    return each_tensor(result, Tensor, describe)
-
-
-def each_tensor(result: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(result, kinds):
-        return change(result)
-    if isinstance(result, tuple | list):
-        items = [each_tensor(item, kinds, change) for item in result]
-        return items if isinstance(result, list) else tuple(items)
-    return result
-
-
 class Watcher(Meter):
     """Keeps what a second run of `call` cannot have otherwise: old values, and collectives."""
 
-    def __init__(self, call: RegionCall, cost: Cost, guard: Guard | None, exchanges: bool) -> None:
-        """With `exchanges`, the results of collectives are kept."""
+    def __init__(self, call: RegionCall, cost: Cost, guard: Guard | None) -> None:
         super().__init__(call.device, cost, guard)
-        self.call, self._keeps_exchanges = call, exchanges
+        self.call = call
         self.collectives: list[Collective] = []
         self.is_needed = False  # whether it has done anything that a run without it would lack
 
@@ -129,17 +76,17 @@ class Watcher(Meter):
     def note(self, ran: Ran) -> None:
         super().note(ran)
         self.is_needed |= self.varies
-        if self._keeps_exchanges and is_exchange(ran.op):
-            self.is_needed, written = True, []
-            if ran.op.namespace == "c10d":  # these write their first argument, and return a `Work`
-                work = ran.result[-1] if isinstance(ran.result, tuple) else ran.result
-                if isinstance(work, torch.ScriptObject):
-                    work.wait()  # type: ignore[attr-defined]
-                written = [x.clone() for x in tensors(ran.args[0])]
-                for storage in storages(written).values():
-                    self.made.add(storage)
-            result = each_tensor(ran.result, Tensor, lambda x: None if written else x.detach())
-            self.collectives.append(Collective(ran.op, result, written, len(self.call.forms)))
+        if is_exchange(ran.op) and not self.call.repeats_collectives:
+            self.is_needed = True
+            if is_pairwise(ran.op):
+                self.call.repeats_collectives = True
+                self.collectives.clear()
+                return
+            self.collectives.append(kept := Collective.of(ran, len(self.call.forms)))
+            for storage in storages_on(self.device, kept.values).values():
+                self.made.add(storage)
+                self.call.keeper.track(storage)
+            self.peak.note(self.made.bytes)
 
 
 class Recorder(Watcher):

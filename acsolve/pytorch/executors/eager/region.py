@@ -17,8 +17,9 @@ from acsolve.planning.plan import Plan
 from acsolve.planning.solving import Solve
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.costs.models import Cost
+from acsolve.pytorch.executors.eager.collectives import Collective
 from acsolve.pytorch.executors.eager.levels import Levels
-from acsolve.pytorch.executors.eager.record import Collective, Recorder, Watcher
+from acsolve.pytorch.executors.eager.record import Recorder, Watcher
 from acsolve.pytorch.executors.eager.replay import Following, Shortcut, Whole
 from acsolve.pytorch.regions import backward, compat
 from acsolve.pytorch.regions.calls import Diverged, RegionCall
@@ -79,6 +80,13 @@ class EagerRegion:
         self.is_watched = False  # whether each call needs a `Watcher`
         self.varies = False  # whether the data decides its sizes
         self._profiles: list[Profile] = []
+        self._blocks = weakref.WeakSet[nn.Module]()
+
+    def is_new(self, block: nn.Module) -> bool:
+        """Whether this is asked of `block` for the first time."""
+        is_new = block not in self._blocks
+        self._blocks.add(block)
+        return is_new
 
     def profile_for(self, signature: Signature) -> Profile | None:
         most = LOOSENESS * signature.volume
@@ -111,7 +119,6 @@ class EagerCall(RegionCall):
         weights = [x for x in self.state.own if x.requires_grad]
         self.arguments: list[Tensor] = [*(x.tensor for x in self.inputs), *weights]
         self.is_like = True  # whether it saved what its profile's call did
-        self.repeats_collectives = False  # and so must be run again by every rank, or by none
         self._recorder: Recorder | None = None
         self._collectives: list[Collective] = []
         self._levels: Sequence[Level] | None = None
@@ -137,8 +144,10 @@ class EagerCall(RegionCall):
     def run_as(self, region: EagerRegion, guard: Guard | None, args: Any, kwargs: Any) -> Any:
         """The first run, which is recorded if `region` has no profile for these sizes."""
         profile, start = region.profile_for(self.signature), torch_compat.autograd_clock()
-        watching = (self, region.cost, guard, not self.repeats_collectives)
-        watcher = Watcher(*watching) if region.is_watched else None
+        watching, exchanges = (self, region.cost, guard), compat.collectives_so_far()
+        # One block may talk to other ranks where the others of its kind do not.
+        is_watched = (exchanges is not None and region.is_new(self.block)) or region.is_watched
+        watcher = Watcher(*watching) if is_watched else None
         with ExitStack() as stack:
             if profile is None:
                 watcher = self._recorder = Recorder(self.block, *watching)
@@ -156,6 +165,11 @@ class EagerCall(RegionCall):
             watcher.collectives.clear()
             region.is_watched |= watcher.is_needed
             region.varies |= watcher.varies
+        elif not self.repeats_collectives and compat.collectives_so_far() != exchanges:
+            self.obstacle, region.is_watched = "it has begun to run a collective", True
+            self._count()
+            if guard:
+                guard.has_exchanged = True
         if profile is None:
             region.remember(profile := self._profiled(region, tensors_among(result), start))
         region.is_watched |= profile.kept > _NEGLIGIBLE * profile.saved or bool(self.was_surprised)

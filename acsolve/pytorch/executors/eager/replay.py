@@ -11,15 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from acsolve.pytorch.executors.eager.record import (
-    Collective,
-    Made,
-    Operand,
-    Record,
-    described,
-    each_tensor,
-    is_exchange,
-)
+from acsolve.pytorch.executors.eager.collectives import Collective, is_exchange
+from acsolve.pytorch.executors.eager.record import Record
+from acsolve.pytorch.executors.eager.results import Made, Operand, described, each_tensor
 from acsolve.pytorch.fx.values import tensors
 from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.calls import Diverged
@@ -38,11 +32,7 @@ class Whole(Mode):
             return op(*args, **kwargs)
         if (first := next(self._collectives, None)) is None or first.op is not op:
             raise Diverged("would have repeated a collective")
-        if not first.written:
-            return each_tensor(first.result, Tensor, Tensor.clone)
-        for target, value in zip(tensors(args[0]), first.written, strict=True):
-            target.copy_(value)
-        return (args[0], first.result[-1]) if isinstance(first.result, tuple) else first.result
+        return first.again(args, kwargs)
 
 
 class Following(Whole):
