@@ -39,6 +39,13 @@ def llama(**more):
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=256, num_hidden_layers=3, **sizes | more))
 
 
+def phi():
+    """Its head has a bias, and its logits are too large for the rank with the longer batches."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
+    return hf.PhiForCausalLM(hf.PhiConfig(vocab_size=1024, num_hidden_layers=3, **sizes))
+
+
 def batches(alike=False):
     rank = 0 if alike else dist.get_rank()
     return torch.randint(256, (STEPS, 4, 24 if rank else 128), generator=seeded(rank))
@@ -181,7 +188,7 @@ def pipeline(prepare):
     return [(loss, gradients, peak - own, calls) for loss, gradients, peak, calls in seen]
 
 
-def zero(prepare, stage):
+def zero(prepare, stage, make=llama):
     import deepspeed
 
     # Its own collectives for shared memory take minutes to compile, and gloo's will do.
@@ -189,7 +196,7 @@ def zero(prepare, stage):
     settings = {"stage": stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": 4096}
     settings |= {"stage3_prefetch_bucket_size": 4096, "stage3_param_persistence_threshold": 0}
     config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": settings}
-    return trained(prepare(llama()), deepspeed.DeepSpeedEngine, deepspeed=config)
+    return trained(prepare(make()), deepspeed.DeepSpeedEngine, deepspeed=config)
 
 
 ENGINES = {
@@ -226,6 +233,19 @@ def compared(train):
     }
 
 
+def arrivals(make, **keywords):
+    """The order of the gradients, by which ZeRO 2 fills its buckets, or else the refusal."""
+    order, model = [], make()
+    for name, weight in model.named_parameters():
+        weight.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
+    model.forward = torch.autocast("cpu", enabled=make is phi)(model.forward)
+    try:
+        zero(lambda model: acsolve.enable(model, **keywords), 2, lambda: model)
+    except acsolve.BudgetError as error:
+        return str(error)
+    return order
+
+
 def live_bytes():
     gc.collect()
     found = (
@@ -242,6 +262,9 @@ def main(*names):
     before, small = live_bytes(), acsolve.enable(llama(), memory="6MB")
     zero(lambda _: small, 3)
     seen["held by zero"] = report(small).resident.total / (live_bytes() - before)
+    seen["arrivals"] = [arrivals(phi, peak="7MB"), arrivals(llama, peak="3MB", backend="aot_eager")]
+    with mock.patch(f"{__name__}.batches", partial(batches, alike=True)):
+        seen["too tight for eager blocks"] = arrivals(llama, peak="3MB")
     try:
         zero(lambda model: acsolve.enable(model, backend="aot_eager", blocks=False), 3)
     except acsolve.InputError as error:

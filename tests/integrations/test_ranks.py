@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.integrations.exchanges import CASES
 from tests.ranks import launch
 
 ENGINES = ("ddp", "fsdp2", "fsdp2 that stays gathered", "fsdp2 in float64", "tensor parallel")
@@ -30,3 +31,17 @@ def test_each_engine_gives_its_own_losses_and_gradients_within_the_limit(ranks):
         assert losses == pytest.approx(right, rel=1e-5)
     assert all(rank["held by zero"] == pytest.approx(1, abs=0.02) for rank in ranks)
     assert all("ZeRO-3" in rank["refusal"] for rank in ranks)
+    for one, other in zip(*(rank["arrivals"] for rank in ranks), strict=True):
+        assert isinstance(one, list) and one == other
+    assert all("on every rank" in rank["too tight for eager blocks"] for rank in ranks)
+
+
+def test_blocks_that_talk_to_other_ranks_by_hand_give_their_own_gradients(tmp_path):
+    first, second = launch("tests.integrations.exchanges", tmp_path, *CASES)
+    for name in CASES:
+        assert all(
+            rank[name]["error"] < 1e-6 and rank[name]["used"] <= 1 for rank in (first, second)
+        )
+        # Every rank runs a block again if it sends to a peer. Otherwise the lighter one need not.
+        assert first[name]["extra_cost"] > 0, name
+        assert (second[name]["extra_cost"] > 0) == ("ring" in name), name

@@ -129,7 +129,8 @@ class StepCall:
     def _is_large(self, args: Any) -> bool:
         """Whether a norm of these takes so much that it must be tiled, as the blocks are."""
         size = sum(x.nbytes for x in tensors_among(args))
-        return self.means is Means.TRACED and _NORM_COPIES * size > (self.account.cap or math.inf)
+        may_differ = self.means is Means.TRACED and not self.regions.keeps_order
+        return may_differ and _NORM_COPIES * size > (self.account.cap or math.inf)
 
     # Blocks
 
@@ -170,7 +171,6 @@ class StepCall:
         call.repeats_collectives = self.regions.is_distributed and engines.gathers_inside(
             call.state.modules[1:]
         )
-        call.stops_early = not call.repeats_collectives
         region = self.regions.eager((call.kind, source.is_apart and source), why)
         if self.is_limited and (profile := region.profile_for(call.signature)):
             certain = profile.signature == call.signature and not (
@@ -346,7 +346,8 @@ class StepCall:
         if not plain or chunk in (False, 1) or compat.saving_hooks() or x.dim() < 2 or x.is_nested:
             return layer.__class__.forward(layer, x)
         logits = Logits(x, weight, account if self.is_limited else None)
-        if chunk == "auto" and logits.are_best_whole(self.means is Means.TRACED):
+        may_choose = chunk == "auto" and not (self.regions.keeps_order and layer.bias is not None)
+        if may_choose and logits.are_best_whole(self.means is Means.TRACED):
             return layer.__class__.forward(layer, x)
         most, size = logits.rows_in_a_chunk(self._block_need), logits.bytes
 

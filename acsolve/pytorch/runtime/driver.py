@@ -174,11 +174,9 @@ class Driver:
     def _ladder(self, asked: _Asked) -> list[Rung]:
         with self._lock:
             self.regions.find()
-        if (
-            self.wants_inductor
-            and self.options.backend == "auto"
-            and self._eager_cost >= _WORTH_COMPILING
-        ):
+        # Ranks that keep one order must change together, whatever their steps have cost.
+        is_due = self._eager_cost > (0 if self.regions.keeps_order else _WORTH_COMPILING)
+        if self.wants_inductor and self.options.backend == "auto" and is_due:
             self.regions.compile_from_now_on()
         is_root = asked.through is None or asked.through.role is Role.ROOT
         on_card = self.limits.holdings.device((asked.args, asked.kwargs)).type == "cuda"

@@ -34,6 +34,15 @@ def is_distributed(model: object) -> bool:
     )
 
 
+def reduces_in_order(model: object) -> bool:
+    """Whether every rank must make its gradients in one order, as ZeRO fills its buckets so.
+
+    Tracing a block changes that order, and so does deferring a head that has a bias.
+    """
+    is_rank = isinstance(model, nn.Module) and torch.distributed.is_initialized()
+    return is_rank and zero.optimizer_of(model.parameters()) is not None  # type: ignore[attr-defined]
+
+
 def require_supported(weights: Iterable[Tensor], is_whole: bool, streams: bool) -> None:
     """For a distributed model, whose step is traced whole or whose weights are streamed."""
     if streams:

@@ -34,7 +34,8 @@ def rungs(options: Options, regions: Regions, is_root: bool, has_host: bool) -> 
     ladder = [Means.EAGER] * bool(backend in ("auto", "eager") and regions.blocks and is_plannable)
     ladder += [Means.TRACED] * (backend != "eager" and regions.has_blocks)
     falls_back = regions.blocks == "auto" and (regions.entry or backend == "auto")
-    is_fixed = regions.is_distributed or regions.placement is not None
+    is_fixed = regions.is_distributed or regions.keeps_order or regions.placement is not None
+    ladder = ladder[:1] if regions.keeps_order else ladder
     by_block = [Rung(means, uses_host=options.offload is not None) for means in ladder]
     if backend != "eager" and is_root and (not ladder or (falls_back and not is_fixed)):
         by_block.append(Rung(Means.WHOLE, uses_host=options.offload is not None))

@@ -41,7 +41,7 @@ class Limits:
         """Traced plans count on room for every gradient, so that one serves an accumulation."""
         limit, room = self.options.limit, self.room
         self._require_hooks()
-        if regions and regions.is_distributed:
+        if regions and (regions.is_distributed or regions.keeps_order):
             require_supported(
                 self.holdings.weights, rung.means is Means.WHOLE, bool(regions.placement)
             )

@@ -20,6 +20,10 @@ CALL_AGAIN = (
     "this call ran under plans that were made before all of it was known, and could not be undone; "
     "new ones fit, so call the step again"
 )
+RANKS_STAY_EAGER = (
+    "one rank cannot start to trace its blocks without the others: backend='aot_eager' traces "
+    "them on every rank, and may need less"
+)
 CUT_SHORT = "the call was stopped before it went over the limit, so its later parts are not counted"
 # accelerate, and on a card Lightning, look for these words when they search for a batch size.
 RUNS_OUT = "within this limit, {} would run out of memory."

@@ -339,6 +339,10 @@ class Planner:
     def refused(self, refusal: Refusal, unstepped: int, on_card: bool) -> BudgetError:
         report = refusal.report.noting(*self.breaks, *notes.advice(refusal.report, unstepped))
         report = report.noting(notes.CALL_AGAIN) if refusal.may_fit_now else report
+        # ZeRO-3 is both, and its blocks cannot be traced.
+        stays_eager = self.regions.is_distributed != self.regions.keeps_order
+        if stays_eager and refusal.means is Means.EAGER and not refusal.is_hopeless:
+            report = report.noting(notes.RANKS_STAY_EAGER)
         self._latest = lambda: report
         if report.limit.kind != "peak" or report.limit_bytes is None:
             return report.error()

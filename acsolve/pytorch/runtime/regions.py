@@ -75,7 +75,7 @@ class Regions:
         )
         self.entry: attach.Entry | None = None  # of an enabled model
         self.attachments: set[attach.Attachment] = set()
-        self.has_blocks = self.is_distributed = False
+        self.has_blocks = self.is_distributed = self.keeps_order = False
         self.eager_code: dict[object, list[EagerCode]] = {}
         self.traces_masks = False  # whether `x[mask]` stays in a graph
         # Dynamo keeps its back end for as long as the traced code lives, which a class's does.
@@ -116,6 +116,7 @@ class Regions:
         """Attach to the model's regions, unless its modules are those that were found last time."""
         # An engine may take a model over after `enable`, and leave its modules where they are.
         self.is_distributed = self.is_distributed or engines.is_distributed(self.model)
+        self.keeps_order = self.keeps_order or engines.reduces_in_order(self.model)
         is_same = all(list(table.values()) == children for table, children in self._layout or ())
         if self._layout is not None and is_same and all(map(attach.is_attached, self.attachments)):
             return
