@@ -46,8 +46,8 @@ def collectives_so_far() -> int | None:
     """In all of this process's groups, or None if it has none."""
     if not torch.distributed.is_initialized():
         return None
-    count = 0
-    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+    count, groups = 0, list[Any](torch.distributed.distributed_c10d._world.pg_map)
+    for group in groups:
         with suppress(RuntimeError):  # only gloo, NCCL, XCCL and UCC count them
             count += group._get_sequence_number_for_group()
     return count

@@ -43,7 +43,7 @@ class Ledger:
 
             def next_step(call: RegionCall) -> tuple[float, bool] | None:
                 """Its price, and whether it is to the host."""
-                prices = (call.price(), False), (host and host.price(call, away), True)
+                prices = (call.price(), False), (host.price(call, away) if host else None, True)
                 return min(((x, sends) for x, sends in prices if x is not None), default=None)
 
             steps = {call: step for call in calls if (step := next_step(call))}
