@@ -7,7 +7,7 @@ To autograd they are an ordinary tensor with an ordinary history, so hooks, `ret
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch.nn import functional
 from acsolve.core.errors import AcsolveError
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.regions import compat
-from acsolve.pytorch.regions.storages import GATHERED, Storageless
+from acsolve.pytorch.regions.storages import GATHERED, PLAIN, Storageless
 
 aten = torch.ops.aten
 
@@ -86,6 +86,41 @@ class Head:
     observers: Observers = field(default_factory=Observers)
 
 
+@dataclass(eq=False)
+class Recipe:
+    """How a deferred tensor gets its values.
+
+    A view holds this, and not the tensor that it views: `tanh` saves a view of its own result,
+    which would make a cycle through autograd's graph that no collector can see.
+    """
+
+    head: Head
+    is_inference: bool
+    changes: tuple[Change, ...] = ()
+    viewed: "Recipe | None" = None
+    value: Tensor | None = None
+
+    @property
+    def is_unread(self) -> bool:
+        return self.value is None and (self.viewed is None or self.viewed.is_unread)
+
+    def computed(self) -> Tensor:
+        if self.value is None:
+            with torch.inference_mode(self.is_inference), torch.no_grad(), compat.no_autocast():
+                if self.viewed is not None:
+                    self.value = self.changes[-1](self.viewed.computed())
+                else:
+                    self.value = evaluate(self.head.operands, self.changes)
+        return self.value
+
+    def held(self) -> list[Tensor]:
+        """What it keeps alive of the step's."""
+        if self.viewed is not None:
+            return self.viewed.held()
+        original = vars(self.head.operands[0]).get("original", lambda: None)()
+        return [x for x in (self.value, original) if x is not None]
+
+
 def deferred_linear(
     input: Tensor,
     weight: Tensor,
@@ -112,26 +147,22 @@ def deferred_linear(
 class Deferred(Storageless):
     """A head's result after some `changes`. Any op that needs its values computes them, once."""
 
-    head: Head
-    changes: tuple[Change, ...]
-    viewed: "Deferred | None"  # the tensor of which it is a view
-    value: Tensor | None
+    recipe: Recipe
+    has_storage = False
 
     @staticmethod
-    def of(
-        head: Head,
-        like: Tensor,
-        device: torch.device,
-        changes: tuple[Change, ...] = (),
-        viewed: "Deferred | None" = None,
-    ) -> "Deferred":
+    def of(recipe: Recipe, like: Tensor, device: torch.device) -> "Deferred":
         tensor: Deferred = compat.without_storage(Deferred, like, device)
-        tensor.head, tensor.changes, tensor.viewed, tensor.value = head, changes, viewed, None
+        tensor.recipe = recipe
         return tensor
 
     @property
-    def is_unread(self) -> bool:
-        return self.value is None and (self.viewed is None or self.viewed.is_unread)
+    def head(self) -> Head:
+        return self.recipe.head
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return self.recipe.changes
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -148,12 +179,14 @@ class Deferred(Storageless):
                     head.observers.exist = True
             elif name == "__set__" and func.__self__.__name__ == "data" and found[0] is args[0]:
                 value = computed(args[1]) if isinstance(args[1], Deferred) else args[1].detach()
-                args[0].value, args[0].viewed = value, None
+                args[0].recipe = replace(args[0].recipe, viewed=None, value=value)
+                args[0].has_storage = True
                 return compat.give_storage(args[0], value)
             elif name in _RAW:
                 return func(_plain(args[0]), *args[1:], **kwargs)
             elif func is functional.cross_entropy and found[0] is args[0] and found[0].head.loss:
-                if found[0].is_unread and (loss := found[0].head.loss(*args, **kwargs)) is not None:
+                is_unread = found[0].recipe.is_unread
+                if is_unread and (loss := found[0].head.loss(*args, **kwargs)) is not None:
                     return loss
             elif compat.inside_function() and not _by_bystander(args, name):
                 for tensor in found:  # a kernel of its own may read them
@@ -167,7 +200,7 @@ class Deferred(Storageless):
     ) -> Any:
         kwargs = kwargs or {}
         with compat.plain_functions():
-            if args and isinstance(first := args[0], Deferred) and first.is_unread:
+            if args and isinstance(first := args[0], Deferred) and first.recipe.is_unread:
                 if func in VIEWS or (func in POINTWISE and _are_constants(args[1:], first)):
                     return first._changed(func, args[1:], kwargs)
                 if func.namespace == "aten" and compat.is_composite(func):
@@ -191,22 +224,19 @@ class Deferred(Storageless):
             others = (x.to("meta") if isinstance(x, Tensor) else x for x in args)
             like = op(like, *others, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
             changes = (*self.changes, Change(op, args, kwargs, like.shape))
-            device, viewed = kwargs.get("device") or self.device, self if op in VIEWS else None
-            return Deferred.of(self.head, like, device, changes, viewed)
+            recipe = Recipe(
+                self.head, self.is_inference(), changes, self.recipe if op in VIEWS else None
+            )
+            return Deferred.of(recipe, like, kwargs.get("device") or self.device)
 
 
 def computed(tensor: Deferred) -> Tensor:
     """Its values, with no history."""
-    if tensor.value is None:
-        with compat.plain_functions():
-            mode = torch.inference_mode(tensor.is_inference())
-        with mode, torch.no_grad(), compat.no_autocast():
-            if tensor.viewed is not None:
-                tensor.value = tensor.changes[-1](computed(tensor.viewed))
-            else:
-                tensor.value = evaluate(tensor.head.operands, tensor.changes)
-        compat.give_storage(tensor, tensor.value)
-    return tensor.value
+    value = tensor.recipe.computed()
+    if not (tensor.has_storage or isinstance(value, torch_compat.FakeTensor)):  # a fake has none
+        compat.give_storage(tensor, value)
+        tensor.has_storage = True
+    return value
 
 
 def evaluate(operands: Iterable[Any], changes: Iterable[Change]) -> Tensor:
@@ -219,13 +249,7 @@ def evaluate(operands: Iterable[Any], changes: Iterable[Change]) -> Tensor:
 def held_by(values: Iterable[Any]) -> Iterator[Any]:
     """`values`, with each deferred tensor replaced by what it keeps alive of the step's."""
     for value in values:
-        if not isinstance(value, Deferred):
-            yield value
-        elif value.viewed is not None:
-            yield from held_by([value.viewed])
-        else:
-            original = vars(value.head.operands[0]).get("original", lambda: None)()
-            yield from (x for x in (value.value, original) if x is not None)
+        yield from value.recipe.held() if isinstance(value, Deferred) else (value,)
 
 
 class Linear(torch.autograd.Function):
@@ -236,9 +260,8 @@ class Linear(torch.autograd.Function):
         context.save_for_backward(x, weight)
         context.set_materialize_grads(False)
         with compat.without_modes():
-            return Deferred.of(
-                head, torch.empty(head.shape, dtype=x.dtype, device="meta"), x.device
-            )
+            like = torch.empty(head.shape, dtype=x.dtype, device="meta")
+            return Deferred.of(Recipe(head, like.is_inference()), like, x.device)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -281,7 +304,7 @@ def _are_constants(operands: Iterable[Any], logits: Tensor) -> bool:
     """Whether each is a number, or one untrained row, such as a bias."""
     rows = (x for x in operands if isinstance(x, Tensor))
     return all(
-        type(x) is Tensor
+        type(x) in PLAIN
         and not x.requires_grad
         and x.dim() <= logits.dim()
         and (x.numel() == 1 or x.numel() == x.shape[-1] == logits.shape[-1])
