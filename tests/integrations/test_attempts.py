@@ -1,16 +1,19 @@
 """Calls that are undone, refused, or made by different means must end as plain eager's do."""
 
 import functools
+import gc
 import random
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import acsolve
-from tests.integrations.models import peak
+from tests.integrations.models import SIZES, TOKENS, peak
 
 W, FEW, MANY = 16, 16, 512
 TIGHT = {"peak": "1MB", "effort": 0.1}  # few rows run eagerly, and many only when traced
@@ -233,3 +236,49 @@ def test_calls_that_wait_together_under_min_take_no_more_than_with_checkpointing
         return peak(model, run)
 
     assert peak_of(acsolve.enable(Net(), peak="min", backend="eager")) <= peak_of(Net(Checkpointed))
+
+
+class Attending(Block):
+    """It returns what it has saved, as many layers do with their attention's weights."""
+
+    def forward(self, x):
+        weights = self.up(x).softmax(-1)
+        return self.down(weights), weights
+
+
+class Gating(Block):
+    def forward(self, x):
+        return (self.up(x).sigmoid(),)
+
+
+class Dropping(nn.Module):
+    def __init__(self, block, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.layers, self.call = nn.ModuleList(block() for _ in range(8)), call
+
+    def forward(self, x):
+        for layer in self.layers:
+            results = self.call(layer, x)
+            x = x + results[0].view(len(x), -1, W).mean(1)
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("block", [Attending, Gating])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_saved_result_that_the_caller_drops_is_freed_as_under_checkpointing(block, is_named):
+    rival = Dropping(block, functools.partial(checkpoint, use_reentrant=False))
+    cap = int(1.1 * peak(rival, lambda: step(rival)))
+    keywords = {"peak": cap if is_named else "min", "backend": "eager"}
+    same_as_eager(lambda: Dropping(block), **keywords)
+    model = acsolve.enable(Dropping(block), **keywords)
+    assert peak(model, lambda: step(model)) <= cap
+
+
+def test_a_call_with_capped_logits_and_no_backward_is_freed():
+    sizes = {"intermediate_size": 32, "num_hidden_layers": 2, "num_key_value_heads": 1}
+    model = acsolve.enable(hf.Gemma2ForCausalLM(hf.Gemma2Config(**SIZES, **sizes)), chunk=4)
+    model(input_ids=TOKENS, labels=TOKENS)
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    gc.collect()
+    assert weight() is None

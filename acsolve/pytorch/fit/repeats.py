@@ -22,7 +22,7 @@ from acsolve.pytorch.runtime.attach import Attachment
 from acsolve.pytorch.runtime.call import StepCall
 from acsolve.pytorch.runtime.driver import Driver
 from acsolve.pytorch.runtime.ladder import Rung
-from acsolve.pytorch.runtime.outcome import Outcome, Visit
+from acsolve.pytorch.runtime.outcome import EagerVisit, Outcome, Visit
 from acsolve.pytorch.runtime.regions import Means
 
 _SETTINGS = (bool, float, str, type(None))  # a module's integers may be only its place in a stack
@@ -83,6 +83,13 @@ class _Repeating(StepCall):
         self.taken: dict[Visit, dict[StorageWeakRef, int]] = {}  # the bytes of each activation
         self._known: dict[Hashable, _Known] = {}
         self._noted: list[tuple[Visit, list[int | None], list[int | None]]] = []
+        self._copies: list[tuple[Visit, Visit]] = []  # each with the visit that it repeats
+
+    def _reclaim(self, visits: Sequence[EagerVisit]) -> None:
+        super()._reclaim(visits)
+        for visit, first in self._copies:
+            if isinstance(visit, EagerVisit) and isinstance(first, EagerVisit):
+                visit.profile, visit.excess = first.profile, first.excess
 
     def _block(self, attachment: Attachment, args: Any, kwargs: dict[str, Any]) -> Any:
         block, given = attachment.module, tensors_among((args, kwargs))
@@ -131,7 +138,8 @@ class _Repeating(StepCall):
             made = _Blank.apply(known.made, *tensors)  # type: ignore[no-untyped-call]
             arguments = [None if place is None else tensors[place] for place in known.arguments]
             results = [None if place is None else made[place] for place in known.results]
-            self._note(copy(known.visit), None, arguments, results)
+            self._note(visit := copy(known.visit), None, arguments, results)
+            self._copies.append((visit, known.visit))
         rest = iter(made)
         return known.structure.unflatten([next(rest) if x is Tensor else x for x in known.leaves])
 

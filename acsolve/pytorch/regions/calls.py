@@ -22,7 +22,7 @@ from acsolve.pytorch.regions.checksums import Checksum, checksum, differing
 from acsolve.pytorch.regions.meter import Mode, unmetered
 from acsolve.pytorch.regions.parcels import Shipment
 from acsolve.pytorch.regions.signature import tensors_among
-from acsolve.pytorch.regions.slots import Form, Input, Level, Slot
+from acsolve.pytorch.regions.slots import Form, Input, Level, Saved, Slot
 from acsolve.pytorch.regions.state import State
 from acsolve.pytorch.regions.storages import Tally, storages, storages_on
 
@@ -80,6 +80,7 @@ class RegionCall:
         self.state = State([*roots, *(x for x in leaves if not isinstance(x, Tensor))], [device])
         self.reads = set(storages([*(x.tensor for x in self.inputs), *self.state.tensors]))
         self.forms: list[Form] = []
+        self.saved = Saved((), {})
         self.obstacle = self.state.obstacle  # why it cannot run again, if it cannot
         self.cost = self.backward_bytes = 0  # of running it again; and beside what it holds
         self.again_bytes = 0  # the peak of a step that is this call alone, if it runs again
@@ -111,8 +112,9 @@ class RegionCall:
         self.is_running = False
         self.state.close()
         results = tensors_among(result)
-        passed_on = {self._groups.get(key) for key in storages(results)}
-        self.forms = [x._replace(group=None) if x.group in passed_on else x for x in self.forms]
+        keys = ((place, key) for place, x in enumerate(results) for key in storages([x]))
+        self.saved = Saved(self.forms, {i: self._groups[k] for i, k in keys if k in self._groups})
+        self.forms = self.saved.own()
         if not self.obstacle and (self._changed() or self.state.changed()):
             self.obstacle = "it overwrites an input or a tensor of its own"
             self.was_surprised = True

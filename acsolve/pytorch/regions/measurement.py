@@ -38,7 +38,8 @@ class Measurement:
     rerun_peak: int = 0  # of a second run, with the gradients that wait for it
     trains: bool = True  # whether it is a region, and not the code between two
     notes: tuple[str, ...] = ()
-    _plans: dict[object, Plan] = field(default_factory=dict, repr=False)
+    held_arguments: int | None = None  # how many of the first ones backward reads, if not all
+    _plans: dict[object, Plan] = field(default_factory=dict, init=False, repr=False)
 
     def plan(self, parts: tuple[Part, ...], kept: tuple[bool, ...], keeps_weights: bool) -> Plan:
         """Forward is `parts`. `kept` says for each argument whether its gradient takes room."""
@@ -85,7 +86,8 @@ class Measurement:
             held += sum(self.results[place] for place in self.read_back)
             peak = backward.peak_keeping if keeps_weights else backward.peak
             scratch = max(0, max(peak, self.rerun_peak * bool(again)) - held)
-            reads, name = (*inputs, *saved, *read_back), f"the backward of {self.name}"
+            reads = (*inputs[: self.held_arguments], *saved, *read_back)
+            name = f"the backward of {self.name}"
             ops.append(Op(name, reads, (), backward.cost, scratch, _ONCE, flops=backward.flops))
             for place, size in enumerate(self.gradients):
                 if size is not None and kept[place]:

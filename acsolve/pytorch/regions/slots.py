@@ -1,5 +1,6 @@
 """What one call of a region holds for its backward: its saved tensors, and its inputs."""
 
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -27,6 +28,22 @@ class Form(NamedTuple):
     group: int | None  # the first slot with the same storage; None if emptying it frees nothing
     size: int  # of that storage
     is_differentiable: bool
+
+
+class Saved(NamedTuple):
+    """All that a call has saved, and which of that its caller holds too."""
+
+    forms: Sequence[Form]
+    returned: dict[int, int]  # groups, by their places among the results
+
+    def without(self, places: Collection[int]) -> "Saved":
+        """Once the caller has let go of these results."""
+        return Saved(self.forms, {k: x for k, x in self.returned.items() if k not in places})
+
+    def own(self) -> list[Form]:
+        """With no group for what the caller holds, since emptying that would free nothing."""
+        groups = set(self.returned.values())
+        return [x._replace(group=None) if x.group in groups else x for x in self.forms]
 
 
 class Slot:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from acsolve.core.step import UNCOMPILED, Call, Indices, Shared, StepGraph
@@ -167,6 +167,11 @@ class Trace:
             self._given.update(dict.fromkeys(backward.edges_of([result]), index))
             self._in_plans.update([index] * (not saved.isdisjoint(storages([result]))))
 
+    def let_go(self, storage: UntypedStorage) -> None:
+        """The caller holds this result no longer, though its region may."""
+        if (index := self._watched.pop(StorageWeakRef(storage), None)) is not None:
+            self._last_call[index] = len(self._entries) - 1
+
     def finished(self, results: Sequence[Tensor]) -> Traced:
         """The whole step, which has returned `results`, or has been stopped and has none."""
         self._note_freed()
@@ -234,8 +239,8 @@ class Trace:
 
         results = tuple(size for _, size in stretch.made.values())
         figures = (meter.peak.without_scratch, *results, *(size or 0 for size in sizes.values()))
-        form = place, len(nodes), read_back, len(results), tuple(x is None for x in sizes.values())
-        known = self._known.setdefault(form, [])
+        form = place, len(nodes), read_back, len(results), len(others)
+        known = self._known.setdefault((*form, *(x is None for x in sizes.values())), [])
         covering = (x for x in known if _covers(x.figures, figures))
         if (code := min(covering, key=lambda x: x.figures, default=None)) is None:
             # What the caller holds is not freed when its node has run.
@@ -247,7 +252,14 @@ class Trace:
                 predicted = predicted._replace(peak=peaks[0], peak_keeping=peaks[1])
             peak, gradients = meter.peak.measured(), tuple(sizes.values())
             measurement = Measurement(
-                UNCOMPILED, peak, results, read_back, gradients, predicted, trains=False
+                UNCOMPILED,
+                peak,
+                results,
+                read_back,
+                gradients,
+                predicted,
+                trains=False,
+                held_arguments=len(others),
             )
             known.append(code := EagerCode(measurement, Part("", meter.cost, meter.flops), figures))
             del known[:-_MOST_KNOWN]

@@ -37,6 +37,7 @@ class Need(NamedTuple):
 
     call: Callable[[], RegionCall | None] | None  # None for the code after the last region
     floor: int
+    excess: int = 0  # of those bytes, the ones that it takes only at a level between the ends
 
 
 class Account:
@@ -53,7 +54,8 @@ class Account:
         self.reserved = 0  # of the device, for gradients and state that do not exist yet
         self.overhead = Overhead()
         self.is_strict = False  # whether a call is stopped before it passes the limit
-        self.uses_host = False
+        self.uses_host = self.is_wary = False  # as its `Rung` says
+        self.spares_host = False  # for as long as the host would only add to a margin
         self.is_estimated = False  # whether its eager code has a backward that can only be watched
         self.has_exchanged = False  # whether a collective has run
         self.has_overwritten = False  # a tensor that was there before it, of more than a few bytes
@@ -84,6 +86,10 @@ class Account:
     def margin(self, device: torch.device | None = None) -> int:
         return self.room.margin(device or self.device, self.cap or 0)
 
+    def holes(self) -> int:
+        """The bytes that pages which are partly used may take, when the card is full."""
+        return min(CAUTION.most_holes, int(_DOUBTFUL * self.room.ceiling(self.device)))
+
     def others(self) -> list["Account"]:
         return [account for account in list(self.room.accounts) if account is not self]
 
@@ -101,12 +107,9 @@ class Account:
 
     def capacity(self) -> int:
         """The most that this call's tensors could take, with all other calls at their lowest."""
-        others = (call for call in self.lowerable() if call.keeper is not self)
-        return (
-            self.free()
-            + self.tally.bytes
-            + sum(call.held for call in others if not call.in_backward)
-        )
+        others = [x for x in self.lowerable() if x.keeper is not self and not x.in_backward]
+        movable = sum(x.shipment.movable_inputs for x in others) if self.uses_host else 0
+        return self.free() + self.tally.bytes + sum(call.held for call in others) + movable
 
     def gradients_waiting(self) -> int:
         """Autograd holds one call's gradients while it runs the next, to add them up."""
@@ -138,6 +141,8 @@ class Account:
         ledger, margin = ledger_of(device or self.device), self.margin(device)
         while self.cap is not None and (short := need + margin - self.free(device)) > 0:
             if not ledger.release(short, self.lowerable(device), self._host(device)):
+                if self._turns_to_host(short - margin):
+                    continue
                 if place and self.is_strict and short > margin:
                     raise Overflow(self.tally.bytes + need, place)
                 break
@@ -175,6 +180,8 @@ class Account:
             half = max(sum(call.held for call in calls) / 2, 1)
             freed += ledger_of(device).release(half, calls, self._host(device))
             self.room.refresh(device)
+        if not freed and self._turns_to_host(1):
+            return True
         if not (freed or self._has_collected):
             self._has_collected = True
             gc.collect()
@@ -205,13 +212,15 @@ class Account:
         places = {call: place for place, call in enumerate(calls)}
         # In a pipeline, backward passes come in forward's order, while later calls still wait.
         later = [call for call in calls if call.keeper is not self]
-        for reference, floor in self.needs:
+        for reference, floor, excess in self.needs:
             if (call := reference and reference()) is None and reference is not None:
                 continue
             earlier = calls[: places.get(call)] if call else calls
             while (over := floor + held_by(earlier) - room) + margin > 0:
                 among = dict.fromkeys((*earlier, *later))
                 if not ledger.release(over + margin, among, self._host()):
+                    if self._turns_to_host(over - excess):
+                        continue
                     most = max(most, over)
                     if call and call.depth and call.price() is not None:
                         call.lower_fully()  # a level between the ends takes more in backward
@@ -241,7 +250,15 @@ class Account:
                 shipment.fetch()
 
     def _host(self, device: torch.device | None = None) -> Host | None:
-        return self.room.host(device or self.device) if self.uses_host else None
+        is_open = self.uses_host and not self.spares_host
+        return self.room.host(device or self.device) if is_open else None
+
+    def _turns_to_host(self, over: int) -> bool:
+        """Nothing more can be recomputed, and the step is still `over` its room by so much."""
+        if not self.spares_host or self._in_backward:
+            return False
+        self.spares_host = over + self.holes() * self.room.is_auto <= 0
+        return not self.spares_host
 
     def _begin_backward(self, *_: object) -> None:
         if self._in_backward:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from acsolve.pytorch.executors.traced import TracedRegion
 
 _NORM_COPIES = 32  # of its input: about twelve in float32, and the rest of the step
+_LINGERING = 3  # calls, after which a caller that still holds a result is likely to keep it
 
 
 class _NoSlots(Exception):
@@ -67,6 +68,7 @@ class StepCall:
         self.wants_inductor = False
         self.chunks = 1  # of the loss
         self._resume: Any = None  # fetches the running block's weights again, for its backward
+        self._eager: list[EagerVisit] = []
         self._traced = 0  # calls to traced regions so far
         self._block_need = 0  # the most that the backward of one block takes
 
@@ -85,6 +87,7 @@ class StepCall:
 
     def outcome(self, results: Sequence[Tensor]) -> Outcome:
         """Once it has returned `results`, or has been stopped and has none."""
+        self._reclaim(self._eager)
         traced = self.trace.finished(results)
         reserves = self.options.limit.whole and self.means is not Means.EAGER
         for visit in traced.visits if self.account.uses_host else ():
@@ -120,6 +123,7 @@ class StepCall:
         """What a module of this step's model does."""
         role, self._resume = attachment.role, resume
         if self.means is not Means.WHOLE and self.trace.can_pause and not compat.under_transform():
+            self._reclaim(self._eager[-_LINGERING:])
             if role is Role.BLOCK or (role is Role.NORM and self._is_large(args)):
                 return self._block(attachment, args, kwargs)
             if role is Role.HEAD and attachment.previous is None and len(args) == 1:
@@ -190,9 +194,17 @@ class StepCall:
                 max(backward.peak_keeping, call.profile.measurement.rerun_peak) + call.excess
             )
         self._note(visit, call, arguments, tensors_among(result))
+        self._eager.append(visit)
         if self.is_limited and (call.repeats_collectives or account.cap is None):
             call.lower_fully()
         return result
+
+    def _reclaim(self, visits: Sequence[EagerVisit]) -> None:
+        for visit in visits:
+            if isinstance(call := visit.call(), EagerCall):
+                for storage in call.reclaim():
+                    self.trace.let_go(storage)
+                    visit.profile, visit.excess = call.profile, call.excess
 
     def _retrying(self, attempt: Callable[[list[RegionCall]], Any], undoing: Any = ()) -> Any:
         """A region that runs out of memory makes room, and runs again."""

@@ -12,7 +12,7 @@ from acsolve.planning.assignment import Candidates
 from acsolve.planning.plan import Plan
 from acsolve.planning.step_plan import StepPlan
 from acsolve.planning.variants import Variant
-from acsolve.pytorch.executors.eager.region import Profile
+from acsolve.pytorch.executors.eager.profile import Profile
 from acsolve.pytorch.fx.values import Sizes
 from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.measurement import LOOSENESS
@@ -136,10 +136,10 @@ class Outcome:
         """For each call's backward, in forward's order, the step's peak under the `floor` plans."""
         found, following = [], None
         for visit, ops in zip(self.visits[::-1], floor.unrolled.backward[::-1], strict=True):
-            peak = floor.unrolled.peak_in(ops)
+            excess = 0
             if isinstance(visit, Visit) and visit.call() is not None:
-                following, peak = visit.call, peak + visit.excess
-            found.append(Need(following, peak))
+                following, excess = visit.call, visit.excess
+            found.append(Need(following, floor.unrolled.peak_in(ops) + excess, excess))
         return found[::-1]
 
     @property

@@ -30,7 +30,7 @@ class Levels:
 
     def __init__(self, record: Record, forms: Sequence[Form], solve: Solve | None) -> None:
         """With no `solve`, the levels are the corners of the minimum cut's frontier."""
-        self.record, self._solve = record, solve
+        self.record, self.solve = record, solve
         self._slots = {n: record.saves[n] for n, form in enumerate(forms) if form.group is not None}
         self._sizes = {form.group: form.size for form in forms if form.group is not None}
         self._groups = [form.group for form in forms]
@@ -43,6 +43,11 @@ class Levels:
         """Ordinary checkpointing, which stops at the last tensor that is saved."""
         everything = frozenset(self._slots)
         return Level(everything, sum(op.cost for op in self.record.ops[: self.stop(everything)]))
+
+    @property
+    def most_alive(self) -> int:
+        """The bytes of the call's storages, at the peak of a second run."""
+        return max((op.alive for op in self.record.ops[: self.stop(self._slots)]), default=0)
 
     @property
     def all(self) -> Sequence[Level]:
@@ -165,11 +170,11 @@ class Levels:
 
     def _recomputed(self, graph: Graph) -> list[set[int]]:
         """The ops that run again, under budgets from the largest to the smallest."""
-        if self._solve is None:
+        if self.solve is None:
             cuts = flow.frontier(graph)
             return [set(cuts.network.recomputed(cut)) for cut in cuts.corners(_MOST_LEVELS)[::-1]]
         budgets = (Limit("budget", int(part * sum(self._sizes.values()))) for part in _BUDGETS)
-        schedules = (self._solve(graph, budget).schedule or () for budget in budgets)
+        schedules = (self.solve(graph, budget).schedule or () for budget in budgets)
         return [{op for op, runs in Counter(found).items() if runs > 1} for found in schedules]
 
     def _graph(self) -> tuple[Graph, dict[int, int]]:

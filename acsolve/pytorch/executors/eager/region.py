@@ -4,72 +4,33 @@ import gc
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from acsolve.core.errors import AcsolveError
-from acsolve.planning.plan import Plan
 from acsolve.planning.solving import Solve
 from acsolve.pytorch import compat as torch_compat
 from acsolve.pytorch.costs.models import Cost
 from acsolve.pytorch.executors.eager.collectives import Collective
 from acsolve.pytorch.executors.eager.levels import Levels
+from acsolve.pytorch.executors.eager.profile import Profile, saved_bytes
 from acsolve.pytorch.executors.eager.record import Recorder, Watcher
 from acsolve.pytorch.executors.eager.replay import Following, Shortcut, Whole
 from acsolve.pytorch.regions import backward, compat
 from acsolve.pytorch.regions.calls import Diverged, RegionCall
 from acsolve.pytorch.regions.checksums import checksum, differing
-from acsolve.pytorch.regions.measurement import LOOSENESS, Measurement, Part
+from acsolve.pytorch.regions.measurement import LOOSENESS, Measurement
 from acsolve.pytorch.regions.meter import Guard, Mode
 from acsolve.pytorch.regions.signature import Signature, tensors_among
-from acsolve.pytorch.regions.slots import Form, Level, Slot
-from acsolve.pytorch.regions.storages import storages, storages_on
+from acsolve.pytorch.regions.slots import Level, Slot
+from acsolve.pytorch.regions.storages import PLAIN, storages, storages_on
 from acsolve.pytorch.regions.trace import gradient_bytes
 
 _MOST_SIZES = 32  # at which one kind of block is remembered
-_DOUBT = 0.1  # of a backward that is partly estimated
 _NEGLIGIBLE = 0.01  # of the saved bytes
-
-
-@dataclass(eq=False)
-class Profile:
-    """All that one recorded call has shown. It serves calls that are a little smaller too."""
-
-    signature: Signature
-    measurement: Measurement
-    levels: Levels
-    forms: Sequence[Form]
-    kept: int  # the bytes that the call leaves alive, outside its slots and its results
-    obstacle: str  # why it cannot be run again, if it cannot
-    is_exact: bool
-    # By the shapes in the slots, what each op returns.
-    results: dict[Hashable, Sequence[Any]] = field(default_factory=dict)
-    _parts: dict[Level | None, tuple[Part, ...]] = field(default_factory=dict)
-
-    def plan(self, level: Level | None, kept: tuple[bool, ...], keeps_weights: bool) -> Plan:
-        """With no `level`, the plan that recomputes nothing."""
-        if level not in self._parts:
-            self._parts[level] = self.levels.parts(level, self.kept)
-        return self.measurement.plan(self._parts[level], kept, keeps_weights)
-
-    @cached_property
-    def saved(self) -> int:
-        return saved_bytes(self.forms)
-
-    @cached_property
-    def excess(self) -> int:
-        """How far a level between the ends may take backward above the lowest plan's peak."""
-        if (found := self.measurement.backward) is None:
-            return 0
-        # Its results' gradients wait, and so do those of the nodes that save nothing.
-        most = self.saved + self.levels.largest_excess() + 2 * sum(self.measurement.results)
-        lowest = max(found.peak, self.measurement.rerun_peak)
-        return max(0, most - lowest) + int(_DOUBT * lowest) * (not self.is_exact)
 
 
 class EagerRegion:
@@ -187,6 +148,28 @@ class EagerCall(RegionCall):
         self.arguments = []
         return result
 
+    def reclaim(self) -> list[UntypedStorage]:
+        """Results that it has saved, and that the caller has let go of, can be emptied too.
+
+        Attention's weights often are such. Gives the memory of those that it has now found.
+        """
+        if not self.saved.returned or self.obstacle or self.shipment.is_sent or not self.can_finish:
+            return []
+        slots, found = self.slots(), dict[int, UntypedStorage]()
+        for place, group in self.saved.returned.items():
+            held = [x.tensor for x in slots if self.saved.forms[x.number].group == group]
+            if held and type(held[0]) in PLAIN:
+                for storage in storages(held).values():
+                    found |= {place: storage} if compat.owners(storage) == len(held) else {}
+        if found:
+            was_lowest = self.reached and not self.held
+            self.saved = self.saved.without(found)
+            self.profile = self.profile.without(frozenset(found))
+            self.forms, self.cost = self.saved.own(), self.profile.levels.lowest.cost
+            self._levels, self.depth = None, 0
+            self.lower_fully() if was_lowest else self._count()
+        return list(found.values())
+
     @property
     def excess(self) -> int:
         """The bytes that its backward may take beyond what its lowest plan says."""
@@ -294,8 +277,7 @@ class EagerCall(RegionCall):
             )
             record.is_opaque |= any(map(compat.function_of, nodes))
         trained = [x for x in results if x.requires_grad]
-        until = record.ops[: levels.stop(levels.lowest.emptied)]
-        rerun = max((op.alive for op in until), default=0) + sum(map(gradient_bytes, trained))
+        rerun = levels.most_alive + sum(map(gradient_bytes, trained))
         gradients = tuple(gradient_bytes(x) if x.requires_grad else None for x in self.arguments)
         obstacle = "" if self.is_enclosed else self.obstacle
         notes = [f"{self.name} runs eagerly: {region.note}"] * bool(region.note)
@@ -314,7 +296,7 @@ class EagerCall(RegionCall):
         is_exact = (
             (predicted is None or predicted.is_exact) and len(trained) < 2 and not self.is_enclosed
         )
-        profile = Profile(self.signature, measurement, levels, self.forms, kept, obstacle, is_exact)
+        profile = Profile(self.signature, measurement, levels, self.saved, kept, obstacle, is_exact)
         profile.results[tuple(form.shape for form in self.forms)] = record.results
         return profile
 
@@ -323,7 +305,3 @@ def _is_kept(storages: Sequence[StorageWeakRef]) -> bool:
     if not all(storage.expired() for storage in storages):
         gc.collect()  # it may only be in a cycle
     return not all(storage.expired() for storage in storages)
-
-
-def saved_bytes(forms: Sequence[Form]) -> int:
-    return sum({form.group: form.size for form in forms if form.group is not None}.values())
