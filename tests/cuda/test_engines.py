@@ -10,6 +10,7 @@ import transformers as hf
 
 import acsolve
 from acsolve.core.budget import format_bytes
+from acsolve.pytorch.explain import report
 from acsolve.pytorch.regions.meter import Meter
 from experiments import a100_runs, card, engines
 
@@ -51,7 +52,7 @@ def test_a_call_that_is_stopped_in_its_loss_frees_its_tensors_and_a_smaller_one_
     model = engines.sharded("FSDP2", engines.outline(engines.LLAMA_3_8B))
     card.empty()
     before = torch.cuda.memory_allocated()
-    acsolve.enable(model, memory=before + 14 * GIB)
+    acsolve.enable(model, memory=before + 14 * GIB, offload="1MB")  # no host to the rescue
     optimizer = torch.optim.SGD(model.parameters())
     gc.disable()
     try:
@@ -62,6 +63,18 @@ def test_a_call_that_is_stopped_in_its_loss_frees_its_tensors_and_a_smaller_one_
     finally:
         gc.enable()
     assert max(engines.steps(model, optimizer, (1, 16))) <= before + 14 * GIB
+
+
+def test_a_rank_sends_its_blocks_inputs_to_the_host_when_nothing_else_fits():
+    sizes, length = SMALL | {"num_hidden_layers": 24}, 65536
+    flags = f"--memory 12GiB --batch 1 --length {length} --gpus 8 --optimizer adamw-fused"
+    found, _ = engines.asked(sizes, flags)
+    assert found["fits_with_host"] and not found["fits"]
+    card.empty()
+    with card.only_free(12 * GIB):
+        model = acsolve.enable(engines.sharded("FSDP2", engines.outline(sizes)))
+        engines.steps(model, torch.optim.AdamW(model.parameters(), fused=True), (1, length))
+    assert report(model).offloaded_bytes
 
 
 def test_a_model_that_is_enabled_first_does_not_keep_its_whole_weights():

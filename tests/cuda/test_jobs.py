@@ -5,6 +5,7 @@ import torch
 
 import acsolve
 from acsolve.core.budget import MIB
+from acsolve.pytorch.explain import report
 from experiments import card, jobs
 
 
@@ -32,9 +33,24 @@ def test_a_block_that_runs_out_of_memory_makes_room_and_gives_eagers_gradients()
 
         acsolve.enable(model).model.layers[5].mlp.register_forward_pre_hook(take)
 
-    wanted, before = [], torch.cuda.memory_stats()["num_ooms"]
+    wanted, before = [], torch.cuda.memory_stats().get("num_ooms", 0)
     with card.only_free(2400 * MIB):
         found = gradients(crowded)
     assert torch.cuda.memory_stats()["num_ooms"] > before
     if not card.IS_NULL:
         torch.testing.assert_close(found, gradients(lambda model: None), rtol=1e-3, atol=1e-5)
+
+
+def test_a_batch_that_was_refused_leaves_a_smaller_one_all_of_the_card():
+    def extra_cost(too_long):
+        model = acsolve.enable(jobs.llama(layers=6), backend="eager")
+        with card.only_free(2400 * MIB):
+            for length in too_long:
+                with pytest.raises(torch.OutOfMemoryError):
+                    jobs.next_token(model, length)
+            for _ in range(4):
+                jobs.next_token(model, 1024).backward()
+        return report(model).extra_cost
+
+    extra_cost([])  # the first step of a process also makes cuBLAS's workspaces
+    assert 0 < extra_cost([32768, 16384]) <= extra_cost([])

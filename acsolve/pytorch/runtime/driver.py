@@ -30,7 +30,7 @@ from acsolve.pytorch.runtime import attach, notes
 from acsolve.pytorch.runtime.account import Overflow
 from acsolve.pytorch.runtime.attach import Attachment, Role
 from acsolve.pytorch.runtime.call import StepCall
-from acsolve.pytorch.runtime.ladder import History, Rung, rungs
+from acsolve.pytorch.runtime.ladder import History, Rung, is_skipped, rungs
 from acsolve.pytorch.runtime.limits import Limits
 from acsolve.pytorch.runtime.outcome import Outcome
 from acsolve.pytorch.runtime.planner import Planner, Refusal
@@ -94,7 +94,9 @@ class Driver:
         if (result := self._with_room_to_spare(asked)) is not NotImplemented:
             return result
         ladder, refusals = self._ladder(asked), list[Refusal]()
-        for rung in ladder:
+        for place, rung in enumerate(ladder):
+            if is_skipped(rung, [x.is_narrow for x in refusals]):
+                continue
             try:
                 with self.limits.room.forgiving(Refusal):
                     result = self._attempt(rung, asked)
@@ -103,7 +105,7 @@ class Driver:
                 if not refusal.is_undone or refusal.is_hopeless:
                     break
             else:
-                self._history.note_failures(asked.signature, ladder[: len(refusals)])
+                self._history.note_failures(asked.signature, ladder[:place])
                 return result
         return self._refuse(refusals, asked)
 

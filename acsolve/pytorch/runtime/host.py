@@ -1,6 +1,7 @@
 """When saved tensors wait on the host, in place of being recomputed or of not fitting at all."""
 
 import math
+import os
 from functools import cached_property
 
 import torch
@@ -22,7 +23,7 @@ class Host:
     def __init__(self, offload: Offload | None, device: torch.device) -> None:
         """With no `offload`, it is used only for what cannot be recomputed."""
         self.device, self.is_asked_for = device, offload is not None
-        self._offload = offload or Offload(int(_UNASKED_SHARE * host_free_bytes()))
+        self._offload = offload or Offload(int(_UNASKED_SHARE * host_free_bytes() / _ranks_here()))
         self.blocks = 0  # whose inputs may have to be here at once
 
     @cached_property
@@ -57,3 +58,9 @@ class Host:
         hidden = size / found.bandwidth <= call.cost
         starts = 2 * found.latency * math.ceil(size / found.page) / size
         return starts + (0 if hidden else 1 / found.bandwidth)
+
+
+def _ranks_here() -> int:
+    """They share the host's memory. A launcher may not say how many they are."""
+    cards = torch.cuda.device_count() if torch.distributed.is_initialized() else 1
+    return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", cards)))

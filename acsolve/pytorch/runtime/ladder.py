@@ -1,5 +1,6 @@
 """The means by which a call is tried, from the plainest up, and what earlier calls have shown."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from acsolve.planning.options import Options
@@ -16,6 +17,7 @@ _MOST_KEPT = 64
 class Rung(NamedTuple):
     means: Means
     uses_host: bool = False
+    is_wary: bool = False  # whether a call that would fit only narrowly is left to a later rung
 
 
 class _Fitted(NamedTuple):
@@ -36,13 +38,23 @@ def rungs(options: Options, regions: Regions, is_root: bool, has_host: bool) -> 
     falls_back = regions.blocks == "auto" and (regions.entry or backend == "auto")
     is_fixed = regions.is_distributed or regions.keeps_order or regions.placement is not None
     ladder = ladder[:1] if regions.keeps_order else ladder
-    by_block = [Rung(means, uses_host=options.offload is not None) for means in ladder]
-    if backend != "eager" and is_root and (not ladder or (falls_back and not is_fixed)):
-        by_block.append(Rung(Means.WHOLE, uses_host=options.offload is not None))
-    unasked = has_host and options.offload is None and regions.has_blocks
-    return by_block + [Rung(means, uses_host=True) for means in ladder if unasked] or [
-        Rung(Means.EAGER)
-    ]
+    may_trace_whole = not ladder or (falls_back and not is_fixed)
+    whole = [Means.WHOLE] * bool(backend != "eager" and is_root and may_trace_whole)
+    if not (has_host and options.offload is None and regions.has_blocks and ladder):
+        return [Rung(x, options.offload is not None) for x in ladder + whole] or [Rung(Means.EAGER)]
+    # Unasked, the host takes only what cannot be recomputed. A rank's first attempt is its last.
+    with_host = [Rung(x, uses_host=True) for x in ladder]
+    if regions.is_distributed:
+        return with_host
+    first, *others = (Rung(x, is_wary=True) for x in ladder + whole)
+    return [first, first._replace(uses_host=True), *others, *with_host]
+
+
+def is_skipped(rung: Rung, narrow: Sequence[bool]) -> bool:
+    """After refusals that were `narrow` or not. The host mends a narrow miss with no tracing."""
+    if rung.is_wary and rung.uses_host:
+        return not all(narrow)
+    return rung.means is Means.WHOLE and any(narrow)
 
 
 class History:

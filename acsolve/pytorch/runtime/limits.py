@@ -58,8 +58,10 @@ class Limits:
         if not compat.detect_fake_mode():
             account.open()
         account.cap, account.size = limit.size, limit.size
+        account.is_wary = rung.is_wary and room.is_auto
         if rung.uses_host and regions:
             account.uses_host, room.blocks = True, len(regions.blocks_found)
+            account.spares_host = regions.is_distributed and self.options.offload is None
             link_to(self.options.offload, device) if self.options.offload else None
         if not limit.whole and limit.size and (window := self.holdings.window):
             account.cap, account.resident = limit.size - window, Resident(buffers=window)

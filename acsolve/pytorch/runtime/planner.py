@@ -53,6 +53,7 @@ class Refusal(BaseException):
     is_whole_step: bool = True  # whether the report covers all of the call
     may_fit_now: bool = False  # under the plans that have been made since it began
     is_hopeless: bool = False  # by any means
+    is_narrow: bool = False  # whether it might have fitted, with luck
     is_undone: bool = False  # whether the call has left no trace, and so can be made again
 
 
@@ -218,6 +219,9 @@ class Planner:
                     followed and not followed.planned.excess() and followed.outcome is outcome
                 )
                 raise refusal
+            is_wary = account.is_wary and may_rerun
+            if is_wary and floor.unrolled.peak + account.holes() > outcome.cap:
+                raise replace(self._refusal(floor, outcome, means), is_narrow=True)
             if floor.excess() and may_rerun and outcome.is_borrowed and account.room.asked:
                 self.regions.forget_measurements()  # only its own can show whether it fits
                 raise replace(self._refusal(floor, outcome, means), may_fit_now=True)

@@ -37,6 +37,7 @@ class Caution:
     margin: float = 0.03
     margin_step: float = 0.02  # added each time that the allocator has failed all the same
     most_margin: float = 0.2
+    most_holes: int = 384 * MIB  # with less to spare, whether backward fits is down to luck
     # Nanoseconds. In a longer step, emptying the allocator's cache costs less than a wider margin.
     long_step: float = 20e9
     # Under `memory`, the share that is held while the code outside the model has never been seen.
