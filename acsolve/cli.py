@@ -101,6 +101,8 @@ def _parser() -> argparse.ArgumentParser:
         help="of the weights and activations (default: bfloat16)")  # fmt: skip
     add("--optimizer", default="adamw",
         help="adamw (the default), adamw-fused, adafactor, sgd, sgd-momentum or none")  # fmt: skip
+    add("--attention", choices=("sdpa", "flash", "eager"),
+        help="the model's attn_implementation (default: what transformers picks)")  # fmt: skip
     add("--gpu", default="h100", choices=PRESETS, help="the roofline that prices the extra time")
     add("--lora", type=int, metavar="RANK", help="train only adapters, on every linear layer")
     add("--lora-targets", metavar="NAMES", help="adapt only these layers, as in q_proj,v_proj")
@@ -156,7 +158,7 @@ def _explain(options: argparse.Namespace) -> None:
 
 
 def _fit(options: argparse.Namespace) -> None:
-    from acsolve.report.fit import run
+    from acsolve.report.fit.command import run
 
     run(options)
 

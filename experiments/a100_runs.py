@@ -25,7 +25,7 @@ import transformers as hf
 
 from acsolve.cli import _parser
 from acsolve.core.errors import InputError
-from acsolve.report import fit
+from acsolve.report.fit import question
 from experiments import tables
 
 CARD = 80 * 2**30
@@ -87,12 +87,13 @@ def predicted(run: Run) -> tuple[int, float]:
     with tempfile.TemporaryDirectory() as folder:
         CONFIGS[run.model].save_pretrained(folder)
         words = f"--memory 80GiB --gpu a100 --gpus {run.gpus} --batch {run.batch}".split()
-        words += ["--length", str(run.length)] + ["--quantize", "nf4"] * (run.kind != STOCK)
+        words += ["--attention", "flash", "--length", str(run.length)]
+        words += ["--quantize", "nf4"] * (run.kind != STOCK)
         words += ["--lora", run.rank, "--lora-targets", run.targets] * bool(run.rank)
         # Their trainer had PEFT prepare a 4-bit model, unless it was to be sharded.
         words += ["--dtype", "float32"] * (run.kind == QLORA and run.gpus == 1)
-        question = fit.Question(_parser().parse_args(["fit", folder, *words]), lambda _: None)
-    _, way = question.forecast.stock(run.batch)
+        asked = question.Question(_parser().parse_args(["fit", folder, *words]), lambda _: None)
+    _, way = asked.forecast.stock(run.batch)
     return way.needed, 1e9 * run.batch * run.length / way.nanoseconds
 
 
@@ -110,7 +111,7 @@ def adapt_to_transformers_4() -> None:
     hf.AutoModelForCausalLM.from_config = from_config
     hf.modeling_layers = SimpleNamespace(GradientCheckpointingLayer=())
     hf.AttentionInterface = mock.Mock(return_value=functions, register=functions.__setitem__)
-    fit._FUSED = "flash_attention_2"  # for which a model makes no mask
+    question._FUSED = "flash_attention_2"  # for which a model makes no mask
 
 
 def print_predictions(path: str) -> None:

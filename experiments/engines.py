@@ -23,7 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import acsolve
 from acsolve import cli
 from acsolve.pytorch.explain import report
-from acsolve.report.fit import OPTIMIZERS
+from acsolve.report.fit.question import OPTIMIZERS
 from experiments import card, tables
 
 RANKS, STEPS, GIB = 8, 3, 2**30

@@ -28,6 +28,13 @@ def experts_on_fakes() -> list[Override]:
     return [Override(vars(module), "_can_use_grouped_mm", narrowed)] if module else []
 
 
+def unpacked_rows() -> list[Override]:
+    """Transformers cannot read fake positions, so it would mask each row as several sequences."""
+    module = sys.modules.get("transformers.masking_utils")
+    name = "find_packed_sequence_indices"
+    return [Override(vars(module), name, lambda _: lambda *_: None)] if module else []
+
+
 def fit(
     model: Callable[..., Any],
     make_inputs: Callable[[int], Any],
@@ -72,6 +79,9 @@ def fit(
     modules = list(job.model.modules()) if is_enabled else []  # type: ignore[attr-defined]
     by_block = blocks_of(job) or (is_enabled and job.options.backend == "eager")
     search = Search(ByBlock(job) if by_block else Whole(job))
-    with applied([*(x for find in LIBRARIES for x in find(modules)), *experts_on_fakes()]):
+    overrides = [*(x for find in LIBRARIES for x in find(modules)), *experts_on_fakes()]
+    if by_block and "position_ids" not in job.inputs(1)[1]:
+        overrides += unpacked_rows()
+    with applied(overrides):
         size = search.largest(first, most)
         return Fit(size, job.options.limit, search.rows(size), job.resident(size))

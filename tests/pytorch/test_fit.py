@@ -174,6 +174,7 @@ def test_the_command_answers_from_a_config_with_no_card(tmp_path, capsys):
     [
         ("--gpus 0", "--gpus must be at least 1"),
         ("--quantize nf4", "needs --lora"),
+        ("--batch 100000 --length 100000", "must be at most"),
         ("--lora-targets q_proj", "needs --lora"),
         ("--lora 4 --lora-targets q_proj,qkv", "named 'qkv': choose from q_proj, k_proj"),
     ],
@@ -182,3 +183,50 @@ def test_flags_that_make_no_sense_are_refused(flags, cause, tmp_path, capsys):
     llama(layers=1).save_pretrained(tmp_path)
     assert main(["fit", str(tmp_path), "--memory", "1GB", *flags.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_model_that_cannot_be_asked_about_is_refused_with_the_cause(tmp_path, capsys):
+    def cause(*flags):
+        assert main(["fit", str(tmp_path), "--memory", "1GB", *flags]) == 2
+        return capsys.readouterr().err
+
+    assert "has no config.json" in cause()
+    custom = {"model_type": "unheard_of", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(custom))
+    assert "code of its own" in cause()
+    transformers.WhisperConfig().save_pretrained(tmp_path)
+    assert "(whisper) is no language model" in cause()
+    transformers.BloomConfig().save_pretrained(tmp_path)
+    assert "has no flash attention" in cause("--attention", "flash")
+
+
+def test_the_longest_length_is_one_that_learned_positions_reach(tmp_path, capsys):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    (config := transformers.RobertaConfig(max_position_embeddings=66, **sizes)).save_pretrained(
+        tmp_path
+    )
+    length = answer(capsys, tmp_path, "--memory 1GB --batch 1")["length"]
+    model = transformers.RobertaForMaskedLM(config)
+    model(torch.full((1, length), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, length + 1), 5))
+
+
+def test_a_window_takes_a_mask_unless_attention_is_flash(tmp_path, capsys):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    transformers.MistralConfig(sliding_window=128, **sizes).save_pretrained(tmp_path)
+    flags, mask = "--memory 10GB --batch 1 --length 8192", 2 * 8192**2
+    usual, flash = (answer(capsys, tmp_path, flags + x) for x in ("", " --attention flash"))
+    assert (usual["attention"], flash["attention"]) == ("sdpa", "flash")
+    assert flash["plain_bytes"] < 2 * mask < usual["plain_bytes"] - flash["plain_bytes"]
+
+
+def test_a_models_vision_tower_is_held_and_not_trained(tmp_path, capsys):
+    vision = transformers.CLIPVisionConfig(hidden_size=96, num_hidden_layers=2)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama(layers=2))
+    config.save_pretrained(tmp_path)
+    held = answer(capsys, tmp_path, "--memory 1GB --batch 1 --length 64")["resident_bytes"]
+    whole = transformers.LlavaForConditionalGeneration(config).num_parameters()
+    text = transformers.LlamaForCausalLM(llama(layers=2)).num_parameters()
+    assert (held["weights"], held["gradients"]) == pytest.approx((2 * whole, 2 * text), rel=0.03)

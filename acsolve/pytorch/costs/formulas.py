@@ -89,6 +89,8 @@ def scratch(kernel: Kernel) -> int:
         return _bytes([x for x in kernel.inputs if len(x.shape) > 1 and not _is_matrix(x)])
     if name in _DIRECT_IF_CONTIGUOUS:
         copied = [x for x in kernel.inputs if not _is_contiguous(x)]
+        if name == "_softmax_backward_data":  # CUDA's first multiplies the gradient by the result
+            copied.append(kernel.inputs[0])
         return _bytes(copied) + int(_PARTIAL_SUMS * _bytes(kernel.inputs))
     if "_scaled_dot_product_" in name:
         return _attention(kernel)

@@ -95,12 +95,15 @@ class ByBlock:
         means = self._means_for(size)
         lowest = self._needed(size, means, updates=True)
         cost = self._cost(size, means) if lowest <= self.job.limit else None
+        plain, again = self.stock(size)
+        if cost and plain.needed <= (1 - CAUTION.margin) * self.job.limit:
+            cost = plain.nanoseconds  # with such room, the loss is not chunked either
         with_host = self._with_host(size, means)
         if min(lowest, with_host.needed) > self.job.limit > self._away(size).total:
             with_host = min(
                 with_host, self._with_host(size, self._means[-1]), key=lambda x: x.needed
             )
-        return Ways(*self.stock(size), Way(lowest, cost), with_host)
+        return Ways(plain, again, Way(lowest, cost), with_host)
 
     def _rehearse(self, size: int, means: Means, is_stock: bool = False) -> Rehearsed:
         self.job.say(f"{'tracing a block at' if means else 'rehearsing'} size {size}")

@@ -13,7 +13,7 @@ from acsolve.core.errors import BudgetError, InputError
 from acsolve.core.step import Overhead, Resident
 from acsolve.planning.report import describe_parts
 from acsolve.pytorch import compat
-from acsolve.pytorch.costs import probe
+from acsolve.pytorch.fit import kernels
 from acsolve.pytorch.runtime.available import free_bytes
 from acsolve.pytorch.runtime.resident import Holdings
 from acsolve.pytorch.runtime.room import CAUTION
@@ -90,12 +90,8 @@ class Job:
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        token = probe.standing_in.set(self._stands_in)
-        try:
-            with torch.enable_grad():
-                yield
-        finally:
-            probe.standing_in.reset(token)
+        with kernels.standing_in() if self._stands_in else nullcontext(), torch.enable_grad():
+            yield
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -131,7 +131,9 @@ class State:
 
     def has_kept(self, tensor: Tensor) -> bool:
         own = storages([tensor]).keys()
-        return bool(own) and own <= self._copies.keys()
+        # A fake has no bytes to copy, and counts as the tensor that it stands for would.
+        kept = storages(self._written) if type(tensor) is FakeTensor else self._copies
+        return bool(own) and own <= kept.keys()
 
     def changed(self) -> list[Tensor]:
         """The tensors that autograd has seen overwritten since, and of which there is no copy."""

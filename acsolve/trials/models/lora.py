@@ -8,22 +8,23 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from acsolve.core.errors import InputError
+from acsolve.trials.models.workload import Wrapper
 
 _WEIGHTS_TO_A_SCALE = 64
 
 
-class Adapted(nn.Module):
+class Adapted(Wrapper):
     """A frozen linear layer, and a trained product of rank `rank` in float32 beside it."""
 
     def __init__(self, layer: nn.Linear | Conv1D, rank: int) -> None:
-        super().__init__()
+        super().__init__(layer)
         outputs, inputs = _shape(layer)
         like = {"bias": False, "device": layer.weight.device, "dtype": torch.float32}
-        self.layer, self.scaling = layer, 2.0
+        self.scaling = 2.0
         self.down, self.up = nn.Linear(inputs, rank, **like), nn.Linear(rank, outputs, **like)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.layer(x)
+        result: Tensor = self.block(x)
         return (result + self.up(self.down(x.float())) * self.scaling).to(result.dtype)  # type: ignore[no-any-return]
 
 

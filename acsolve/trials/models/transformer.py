@@ -1,5 +1,6 @@
 """Models from the transformers library, with random weights and random inputs."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from acsolve.core.errors import InputError
 from acsolve.trials.models.workload import Workload
+
+_OTHERWISE = "build it yourself, for acsolve.fit or the runner's model=custom"
 
 
 class TextLoss(nn.Module):
@@ -111,19 +114,49 @@ def resnet(*, depths: list[int], width: int, classes: int, batch: int, side: int
 
 
 def huggingface(*, path: str, batch: int, length: int, config: dict[str, Any]) -> Workload:
-    """A language model or an image classifier by its Hub name or folder. Reads only its config."""
-    found = hf.AutoConfig.from_pretrained(path, trust_remote_code=False, **config)
+    """A language model or an image classifier by its Hub name or folder. Reads only its config.
+
+    One that also takes images is given text alone, and only its language model is trained.
+    """
+    found = _config_of(path, config)
     if type(found) in hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         net = hf.AutoModelForImageClassification.from_config(found, dtype=torch.get_default_dtype())
         return _images(net, batch, getattr(found, "image_size", 224))
+    # Of a model that reads speech, the causal one is only the decoder.
+    causal = () if found.is_encoder_decoder else hf.MODEL_FOR_CAUSAL_LM_MAPPING
     for mapping, auto in (
         (hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, hf.AutoModelForSeq2SeqLM),
         (hf.MODEL_FOR_MASKED_LM_MAPPING, hf.AutoModelForMaskedLM),
-        (hf.MODEL_FOR_CAUSAL_LM_MAPPING, hf.AutoModelForCausalLM),
+        (hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, hf.AutoModelForImageTextToText),
+        (causal, hf.AutoModelForCausalLM),
     ):
         if type(found) in mapping:
-            return _text(auto.from_config(found, dtype=torch.get_default_dtype()), batch, length)
-    raise InputError(f"{path!r} is no language model or image classifier: use model=custom")
+            net = auto.from_config(found, dtype=torch.get_default_dtype())
+            if has_tower(net):
+                net.requires_grad_(False).get_decoder().requires_grad_(True)
+                net.get_output_embeddings().requires_grad_(True)
+            return _text(net, batch, length)
+    kind = found.model_type
+    raise InputError(f"{path!r} ({kind}) is no language model or image classifier: {_OTHERWISE}")
+
+
+def _config_of(path: str, changes: dict[str, Any]) -> Any:
+    place = Path(path)
+    if place.is_dir() and not (place / "config.json").exists():
+        raise InputError(f"the folder {path!r} has no config.json")
+    if not place.exists() and (path.startswith((".", "/")) or path.count("/") > 1):
+        raise InputError(f"there is no folder {path!r}")
+    try:
+        return hf.AutoConfig.from_pretrained(path, trust_remote_code=False, **changes)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise InputError(f"{path!r} has code of its own, which is not run: {_OTHERWISE}") from None
+
+
+def has_tower(net: Any) -> bool:
+    """Whether a language model has an encoder of images beside it."""
+    return hasattr(net.config, "vision_config") and not net.config.is_encoder_decoder
 
 
 def _encoder(layers: int, width: int, heads: int, dropout: float) -> dict[str, Any]:
