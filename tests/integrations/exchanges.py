@@ -3,6 +3,9 @@
 Rank 0 has the longer batches, so it must run blocks again where rank 1 need not.
 """
 
+import gc
+import weakref
+
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
@@ -109,7 +112,11 @@ def compared(*case):
     cap = int(0.6 * highest)
     model, found, peak = train(lambda model: acsolve.enable(model, peak=cap), *case)
     error = float((found - right).norm() / right.norm())
-    return {"error": error, "used": peak / cap, "extra_cost": report(model).extra_cost}
+    seen = {"error": error, "used": peak / cap, "extra_cost": report(model).extra_cost}
+    weight = weakref.ref(model[0].up.weight)
+    del model
+    gc.collect()
+    return seen | {"is_freed": weight() is None}
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ def test_blocks_that_talk_to_other_ranks_by_hand_give_their_own_gradients(tmp_pa
         assert all(
             rank[name]["error"] < 1e-6 and rank[name]["used"] <= 1 for rank in (first, second)
         )
+        assert first[name]["is_freed"] and second[name]["is_freed"], name
         # Every rank runs a block again if it sends to a peer. Otherwise the lighter one need not.
         assert first[name]["extra_cost"] > 0, name
         assert (second[name]["extra_cost"] > 0) == ("ring" in name), name

@@ -53,6 +53,11 @@ def collectives_so_far() -> int | None:
     return count
 
 
+def finished_work() -> Any:
+    """What c10d's ops return, for a collective that there is no need to wait for."""
+    return _C._distributed_c10d.FakeWork().boxed()
+
+
 def address(storage: UntypedStorage) -> int:
     """Equal for the same storage, real or fake, for as long as it lives."""
     return int(storage._cdata)

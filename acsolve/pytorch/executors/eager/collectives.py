@@ -8,6 +8,7 @@ from torch import Tensor
 
 from acsolve.pytorch.executors.eager.results import Operand, each_tensor
 from acsolve.pytorch.fx.values import tensors
+from acsolve.pytorch.regions import compat
 from acsolve.pytorch.regions.meter import Ran, traits_of, written_by
 
 _PAIRWISE = ("send", "recv", "isend", "irecv", "batch_p2p")
@@ -34,9 +35,8 @@ class Collective(NamedTuple):
         received = _overwritten(ran.op, ran.args, ran.kwargs) or list(tensors(ran.result))
         if ran.op.namespace != "c10d":
             received = list(map(torch.ops._c10d_functional.wait_tensor, received))
-        each_tensor(ran.result, torch.ScriptObject, lambda work: work.wait())
-        places = count()
-        result = each_tensor(ran.result, Tensor, lambda _: Operand(next(places)))
+        places, result = count(), each_tensor(ran.result, torch.ScriptObject, _finished)
+        result = each_tensor(result, Tensor, lambda _: Operand(next(places)))
         return cls(ran.op, result, [x.clone() for x in received], saves_before)
 
     def again(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -46,6 +46,12 @@ class Collective(NamedTuple):
                 target.copy_(value)
         given = targets or [x.clone() for x in self.values]
         return each_tensor(self.result, Operand, lambda found: given[found.place])
+
+
+def _finished(work: Any) -> Any:
+    """A stand-in, since a `Work` holds its thread's hooks, and those would keep the call alive."""
+    work.wait()
+    return compat.finished_work()
 
 
 def _overwritten(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
