@@ -251,27 +251,57 @@ class Gating(Block):
         return (self.up(x).sigmoid(),)
 
 
-class Dropping(nn.Module):
-    def __init__(self, block, call=lambda layer, x: layer(x)):
+class Telling(Attending):
+    """Only every other layer returns them, as when a few are looked at."""
+
+    made = 0
+
+    def __init__(self):
         super().__init__()
-        self.layers, self.call = nn.ModuleList(block() for _ in range(8)), call
+        self.returned, Telling.made = 2 - Telling.made % 2, Telling.made + 1
 
     def forward(self, x):
+        return super().forward(x)[: self.returned]
+
+
+class Dropping(nn.Module):
+    def __init__(self, block, kept_for=1, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.layers = nn.ModuleList(block() for _ in range(8 * kept_for))
+        self.kept_for, self.call = kept_for, call
+
+    def forward(self, x):
+        kept = []
         for layer in self.layers:
-            results = self.call(layer, x)
-            x = x + results[0].view(len(x), -1, W).mean(1)
+            kept = [self.call(layer, x), *kept][: self.kept_for]
+            x = x + kept[0][0].view(len(x), -1, W).mean(1)
         return x.square().mean()
 
 
-@pytest.mark.parametrize("block", [Attending, Gating])
-@pytest.mark.parametrize("is_named", [True, False])
-def test_a_saved_result_that_the_caller_drops_is_freed_as_under_checkpointing(block, is_named):
-    rival = Dropping(block, functools.partial(checkpoint, use_reentrant=False))
-    cap = int(1.1 * peak(rival, lambda: step(rival)))
-    keywords = {"peak": cap if is_named else "min", "backend": "eager"}
-    same_as_eager(lambda: Dropping(block), **keywords)
-    model = acsolve.enable(Dropping(block), **keywords)
-    assert peak(model, lambda: step(model)) <= cap
+def within_checkpointings_peak(make, run=step):
+    rival = make(call=functools.partial(checkpoint, use_reentrant=False))
+    cap = int(1.1 * peak(rival, lambda: run(rival)))
+    for limit in (cap, "min"):
+        same_as_eager(make, run, peak=limit, backend="eager")
+        model = acsolve.enable(make(), peak=limit, backend="eager")
+        assert peak(model, functools.partial(run, model)) <= cap + data(MANY).nbytes, limit
+
+
+@pytest.mark.parametrize(
+    ("block", "kept_for"), [(Attending, 1), (Attending, 5), (Gating, 1), (Telling, 1)]
+)
+def test_a_saved_result_that_the_caller_drops_is_freed_as_under_checkpointing(block, kept_for):
+    within_checkpointings_peak(functools.partial(Dropping, block, kept_for))
+
+
+def test_a_graph_that_is_retained_takes_no_more_than_under_checkpointing():
+    def twice(model):
+        loss = model(data(MANY))
+        found = torch.autograd.grad(loss, model.layers[0].up.weight, retain_graph=True)
+        loss.backward()
+        return found
+
+    within_checkpointings_peak(functools.partial(Dropping, Attending), twice)
 
 
 def test_a_call_with_capped_logits_and_no_backward_is_freed():

@@ -85,8 +85,8 @@ class _Repeating(StepCall):
         self._noted: list[tuple[Visit, list[int | None], list[int | None]]] = []
         self._copies: list[tuple[Visit, Visit]] = []  # each with the visit that it repeats
 
-    def _reclaim(self, visits: Sequence[EagerVisit]) -> None:
-        super()._reclaim(visits)
+    def _reclaim(self) -> None:
+        super()._reclaim()
         for visit, first in self._copies:
             if isinstance(visit, EagerVisit) and isinstance(first, EagerVisit):
                 visit.profile, visit.excess = first.profile, first.excess

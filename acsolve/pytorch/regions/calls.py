@@ -90,6 +90,7 @@ class RegionCall:
         self._price: float | None = None
         self.resume: Callable[[], None] | None = None  # to call before its backward
         self.is_running, self.in_backward = True, False
+        self.is_fleeting = False  # whether each slot is emptied as soon as backward has read it
         self.differentiates = False  # whether it runs a backward of its own, inside its forward
         self._slots: list[weakref.ref[Slot]] = []
         self.shipment = Shipment(self.inputs, self._slots, self.reads, keeper.tally)
@@ -201,10 +202,14 @@ class RegionCall:
             self._empty(lowest.emptied)
             self._count()
 
+    def reclaim(self) -> list[UntypedStorage]:
+        """Have the saved results that its caller has dropped count as its own. Gives those."""
+        return []
+
     def after_backward(self) -> bool:
         """Whether autograd has retained any of its slots, which can then be emptied again."""
-        self.in_backward = False
-        self._count()
+        was_fleeting, self.in_backward, self.is_fleeting = self.is_fleeting, False, False
+        self.lower_fully() if was_fleeting else self._count()
         return bool(self.slots())
 
     def slots(self) -> list[Slot]:
@@ -230,11 +235,14 @@ class RegionCall:
         for slot in chosen:
             group = self.forms[slot.number].group
             assert group is not None
-            if group not in self._checksums:
-                self._checksums[group] = checksum(slot.tensor)
             self._emptied.add(group)
-            slot.tensor = None
+            self._clear(slot, group)
         return freed
+
+    def _clear(self, slot: Slot, group: int) -> None:
+        if group not in self._checksums:
+            self._checksums[group] = checksum(slot.tensor)
+        slot.tensor = None
 
     def _changed(self) -> bool:
         inputs = (x for x in self.inputs if x.is_overwritten)
@@ -284,8 +292,11 @@ class RegionCall:
             self._refill()
         if slot.is_overwritten:  # hooks turn autograd's own check off
             raise RuntimeError(f"{_OVERWRITTEN}: a tensor that {self.name} saved")
-        assert slot.tensor is not None
-        return slot.tensor
+        tensor = slot.tensor
+        assert tensor is not None
+        if self.is_fleeting and (group := self.forms[slot.number].group) is not None:
+            self._clear(slot, group)
+        return tensor
 
     @property
     def stops_early(self) -> bool:

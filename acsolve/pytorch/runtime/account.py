@@ -121,6 +121,7 @@ class Account:
 
     def open(self) -> None:
         ledger_of(self.device).enter()
+        self._reclaim()
         self.room.refresh(self.device)
         self.overhead = self.room.overhead(self.device)
 
@@ -236,6 +237,11 @@ class Account:
         if self.room.reads_allocator(call.device):
             ledger_of(call.device).enter()
             self.make_room(call.backward_bytes - call.held + call.shipment.inputs_away, call.device)
+        if compat.keeps_graph() and not torch.is_grad_enabled() and call in self._calls:
+            # Autograd will not free its slots, and the plans for backward count on that.
+            most = max(x.backward_bytes for x in self._calls)
+            is_tight = self.free() - self.margin() < self.gradients + 2 * most
+            call.is_fleeting = not call.obstacle and (is_tight or bool(call.reached))
         if self.uses_host:
             call.shipment.fetch()
             self._fetch_ahead(call)
@@ -248,6 +254,12 @@ class Account:
             held = sum(x.held + x.shipment.overdue for x in earlier)
             if floor + held + sum(shipment.sizes) <= self._room_in_backward:
                 shipment.fetch()
+
+    def _reclaim(self) -> None:
+        """The code outside may have kept only the loss, of all that the model has returned."""
+        for account in list(self.room.accounts):
+            for call in list(account._calls):
+                call.reclaim()
 
     def _host(self, device: torch.device | None = None) -> Host | None:
         is_open = self.uses_host and not self.spares_host
@@ -268,6 +280,7 @@ class Account:
         for device in self.devices:
             ledger_of(device).enter()
             self.room.refresh(device)
+        self._reclaim()
         if self.room.reads_allocator(self.device):
             self.prepare_backward()
             last = max((x.floor for x in self.needs if x.call is None), default=0)

@@ -21,7 +21,7 @@ from acsolve.pytorch.regions.calls import RegionCall
 from acsolve.pytorch.regions.deferred import Deferred, Head, computed, deferred_linear
 from acsolve.pytorch.regions.signature import Signature, tensors_among
 from acsolve.pytorch.regions.state import State, contents
-from acsolve.pytorch.regions.storages import PLAIN, storages_on
+from acsolve.pytorch.regions.storages import PLAIN, storages, storages_on
 from acsolve.pytorch.regions.trace import Trace
 from acsolve.pytorch.runtime import engines
 from acsolve.pytorch.runtime.account import Account, Overflow
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from acsolve.pytorch.executors.traced import TracedRegion
 
 _NORM_COPIES = 32  # of its input: about twelve in float32, and the rest of the step
-_LINGERING = 3  # calls, after which a caller that still holds a result is likely to keep it
 
 
 class _NoSlots(Exception):
@@ -68,7 +67,7 @@ class StepCall:
         self.wants_inductor = False
         self.chunks = 1  # of the loss
         self._resume: Any = None  # fetches the running block's weights again, for its backward
-        self._eager: list[EagerVisit] = []
+        self._lent: dict[EagerVisit, set[int]] = {}  # the addresses of results that it has saved
         self._traced = 0  # calls to traced regions so far
         self._block_need = 0  # the most that the backward of one block takes
 
@@ -87,7 +86,7 @@ class StepCall:
 
     def outcome(self, results: Sequence[Tensor]) -> Outcome:
         """Once it has returned `results`, or has been stopped and has none."""
-        self._reclaim(self._eager)
+        self._reclaim()
         traced = self.trace.finished(results)
         reserves = self.options.limit.whole and self.means is not Means.EAGER
         for visit in traced.visits if self.account.uses_host else ():
@@ -123,7 +122,7 @@ class StepCall:
         """What a module of this step's model does."""
         role, self._resume = attachment.role, resume
         if self.means is not Means.WHOLE and self.trace.can_pause and not compat.under_transform():
-            self._reclaim(self._eager[-_LINGERING:])
+            self._reclaim()
             if role is Role.BLOCK or (role is Role.NORM and self._is_large(args)):
                 return self._block(attachment, args, kwargs)
             if role is Role.HEAD and attachment.previous is None and len(args) == 1:
@@ -194,15 +193,21 @@ class StepCall:
                 max(backward.peak_keeping, call.profile.measurement.rerun_peak) + call.excess
             )
         self._note(visit, call, arguments, tensors_among(result))
-        self._eager.append(visit)
+        # A result that this call reads is held for it, whatever the caller does.
+        lent = ((x, keys - call.reads) for x, keys in self._lent.items())
+        self._lent = {x: keys for x, keys in lent if keys}
+        if call.saved.returned:
+            results = tensors_among(result)
+            self._lent[visit] = set(storages(results[place] for place in call.saved.returned))
         if self.is_limited and (call.repeats_collectives or account.cap is None):
             call.lower_fully()
         return result
 
-    def _reclaim(self, visits: Sequence[EagerVisit]) -> None:
-        for visit in visits:
-            if isinstance(call := visit.call(), EagerCall):
+    def _reclaim(self) -> None:
+        for visit, keys in self._lent.items():
+            if keys and isinstance(call := visit.call(), EagerCall):
                 for storage in call.reclaim():
+                    keys.discard(compat.address(storage))
                     self.trace.let_go(storage)
                     visit.profile, visit.excess = call.profile, call.excess
 

@@ -119,7 +119,7 @@ class EagerCall(RegionCall):
             result = self.run(args, kwargs)
         if watcher:
             last = max(
-                (n for n, form in enumerate(self.forms) if form.group is not None), default=-1
+                (n for n, form in enumerate(self.saved.forms) if form.group is not None), default=-1
             )
             self._collectives = [x for x in watcher.collectives if x.saves_before <= last]
             self.can_finish = len(self._collectives) == len(watcher.collectives)
@@ -133,6 +133,8 @@ class EagerCall(RegionCall):
                 guard.has_exchanged = True
         if profile is None:
             region.remember(profile := self._profiled(region, tensors_among(result), start))
+        if missing := profile.slots.returned.keys() - self.saved.returned.keys():
+            profile = profile.without(frozenset(missing))  # the recorded block returns more
         region.is_watched |= profile.kept > _NEGLIGIBLE * profile.saved or bool(self.was_surprised)
         region.is_watched |= self.state.has_large_buffers
         if any(map(torch_compat.accumulation_hooks, self.arguments)):
@@ -149,11 +151,8 @@ class EagerCall(RegionCall):
         return result
 
     def reclaim(self) -> list[UntypedStorage]:
-        """Results that it has saved, and that the caller has let go of, can be emptied too.
-
-        Attention's weights often are such. Gives the memory of those that it has now found.
-        """
-        if not self.saved.returned or self.obstacle or self.shipment.is_sent or not self.can_finish:
+        """Attention's weights are often saved, returned and dropped."""
+        if not self.saved.returned or self.obstacle or self.shipment.is_sent or self.is_busy:
             return []
         slots, found = self.slots(), dict[int, UntypedStorage]()
         for place, group in self.saved.returned.items():
