@@ -12,6 +12,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch import fx
+from torch._decomp import meta_table
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
@@ -30,7 +31,7 @@ from torch._logging._internal import trace_structured
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch._subclasses import fake_tensor
+from torch._subclasses import fake_impls, fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _make_graph_module as make_graph_module
 from torch.fx.experimental import symbolic_shapes
@@ -81,6 +82,19 @@ NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutpu
 
 # Dynamo enters PyTorch's own modules, such as nn.Sequential, through this function.
 WRAPPER_CODE: CodeType = wrap_inline(print).__code__
+
+
+def _cpu_attention(mode: FakeTensorMode, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        out, sums = meta_table[op](*args, **kwargs)
+        return out, sums.to(torch.promote_types(out.dtype, sums.dtype))
+
+
+# PyTorch 2.11's fake log-sum-exp is float32 even where the real one is float64. A loop would round
+# it, and the probe of backward's scratch would fail.
+if torch.__version__ < "2.12":
+    _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    fake_impls.register_op_impl(_CPU_ATTENTION)(_cpu_attention)
 
 
 def mutates(target: object) -> bool:

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import acsolve
 from acsolve.core.roofline import Roofline
 from acsolve.core.schedule import plain_schedule
+from acsolve.pytorch.costs.kernel import Kernel, flops
 from acsolve.pytorch.costs.store import Store
 from tests.pytorch.helpers import planned, settled_peak, tower
 from tests.pytorch.programs import Program
@@ -101,3 +102,9 @@ def test_a_store_of_format_1_still_opens(monkeypatch, tmp_path):
     assert "-v1-" in path.name
     path.write_bytes(b'\xef\xbb\xbf{"format": 1, "setting": "a CPU",\r\n"figures": {"aten.mm": 7}}')
     assert Store("scratch", torch.device("cpu")).figures == {"aten.mm": 7}
+
+
+def test_a_product_into_a_wider_type_costs_what_any_does():
+    total, left, right = torch.empty(4, 8), *(torch.empty(x).bfloat16() for x in ((4, 2), (2, 8)))
+    arguments = total, left, right, torch.float32
+    assert flops(Kernel.of(torch.ops.aten.addmm.dtype, arguments, {}, total)) == 2 * 4 * 2 * 8

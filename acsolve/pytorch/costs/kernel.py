@@ -101,6 +101,9 @@ def flops(kernel: Kernel) -> int:
                 args[place] = args[place].new_empty(
                     *args[query].shape[:-2], *args[place].shape[-2:]
                 )
+        if packet in (aten.addmm, aten.bmm, aten.baddbmm):
+            # Before PyTorch 2.14, their formulas do not expect an `out_dtype`.
+            args = [x for x in args if not isinstance(x, torch.dtype)]
         total = int(formula(*args, **kwargs, out_val=_thawed(kernel.result, _on_meta)))
     if packet is aten.convolution_backward and args[-1][1] and args[-2] > 1:
         # The formula counts the weight's gradient as if the convolution had one group.

@@ -182,7 +182,7 @@ class Meter(Mode):
         kernel = _kernel(op, args, kwargs, result, operands) if results else None
         work = flops(kernel) if kernel else 0
         moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in parts(operands + results))
-        half = bool(results) and results[0].element_size() <= 2
+        half = any(x.is_floating_point() and x.itemsize <= 2 for x in operands)
         cost = self._formula.nanoseconds(work, moved, half, 1)
         self.note(Ran(op, args, kwargs, operands, result, made, kernel, cost, work))
         return result
