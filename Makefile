@@ -16,7 +16,7 @@ END_TO_END := tests/test_docs.py tests/test_examples.py tests/trials \
 	$(addprefix tests/pytorch/,test_fit.py test_ranks.py) \
 	$(addprefix tests/integrations/,test_libraries.py test_ranks.py test_stacks.py)
 
-.PHONY: run test test-end-to-end test-cuda gpu-check gpu-rehearsal jobs longest lint
+.PHONY: run test test-end-to-end test-cuda gpu-check gpu-rehearsal jobs kinds longest lint
 
 run: $(VENV)/.installed
 	$(BIN)/python -m acsolve.run solver=milp budget=0.5
@@ -41,6 +41,9 @@ gpu-rehearsal: $(NULL_GPU)/libcuda.so.1
 
 jobs: $(NULL_GPU)/libcuda.so.1
 	$(ON_NULL_GPU) -m experiments.jobs
+
+kinds: $(NULL_GPU)/libcuda.so.1
+	$(ON_NULL_GPU) -m experiments.kinds
 
 longest: $(NULL_GPU)/libcuda.so.1
 	$(ON_NULL_GPU) -m experiments.longest

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import transformers as hf
 
 import acsolve
 from acsolve.cli import _parser
+from acsolve.core.budget import MIB
 from acsolve.integrations.fitting import unpacked_rows
 from acsolve.integrations.overrides import applied
 from acsolve.pytorch.explain import report
@@ -22,7 +24,7 @@ from acsolve.report.fit.question import Question
 from acsolve.trials import models
 from experiments import card, tables
 
-LAYERS, STEPS, GIB, PAGE = 4, 3, 2**30, 20 * 2**20
+LAYERS, STEPS, GIB, PAGE = 4, 3, 1024 * MIB, 20 * MIB
 DEPTH = {"num_hidden_layers": LAYERS}
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, **DEPTH}
 GROUPED = WIDE | {"num_key_value_heads": 4, "vocab_size": 32768}
@@ -134,6 +136,14 @@ def smallest_card(case: Case) -> int:
     return sizes[bisect_left(sizes, True, key=trains)]
 
 
+def enabled_on(case: Case, size: int) -> tuple[int, Trained]:
+    """With the bytes that had to be added to the card, two pages at a time."""
+    added = count(0, 2 * PAGE)
+    while True:
+        with card.only_free(size + (more := next(added))), suppress(torch.OutOfMemoryError):
+            return more, trained(case, acsolve.enable)
+
+
 METHOD = """\
 Each model has random weights and few layers, and trains for three steps with AdamW, in bfloat16 \
 and with the attention that transformers picks, unless it says otherwise. Sizes are in GiB.
@@ -143,30 +153,29 @@ of `acsolve fit` over it. The lowest is that of `acsolve.enable(model, peak="min
 backend="eager")`. A prediction has room for what the allocator loses.
 
 The card is the smallest, to within 20 MiB, on which the library's own checkpointing trains, with \
-expandable segments. `acsolve.enable(model)` then trains on that card. **Extra times are \
+expandable segments. `acsolve.enable(model)` then trains on that card, or on one that is larger by \
+steps of 40 MiB: at the same peak, the holes between tensors decide. **Extra times are \
 predictions.**"""
 
 HEADER = ["model", "batch", "no checkpointing", "checkpointing", "acsolve's lowest", "card"]
-HEADER += ["how `enable` trains there", "its extra time", "checkpointing's"]
+HEADER += ["MiB more for `enable`", "how it trains", "its extra time", "checkpointing's"]
 
 
 def line(name: str) -> list[object]:
     ways, size = predicted(case := CASES[name]), smallest_card(case)
     pairs = zip(ways, peaks(case), strict=False)
     cells = [f"{peak / GIB:.1f}, {way.needed / peak:.2f}" for way, peak in pairs]
-    ours = Trained(0, means="it runs out of memory")
-    with card.only_free(size), suppress(torch.OutOfMemoryError):
-        ours = trained(case, acsolve.enable)
+    more, ours = enabled_on(case, size)
     theirs = (ways.checkpointing.nanoseconds or 0) / (ways.plain.nanoseconds or 1) - 1
     shape = " x ".join(str(x) for x in (case.batch, case.length) if x)
     times = percent(ours.extra_cost), percent(theirs)
-    return [name, shape, *cells, f"{size / GIB:.1f}", ours.means, *times]
+    return [name, shape, *cells, f"{size / GIB:.1f}", more // MIB, ours.means, *times]
 
 
 def main() -> None:
     card.prepare()
     table = tables.table(HEADER, map(line, CASES))
-    title, command = "Models of many kinds on a card", "python -m experiments.kinds"
+    title, command = "Models of many kinds on a card", "make kinds"
     tables.write("kinds", title, command, METHOD, table, card=card.name())
 
 

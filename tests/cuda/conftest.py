@@ -13,6 +13,7 @@ def pytest_runtest_setup():
 
 @pytest.fixture(autouse=True)
 def clean_card():
+    torch.cuda.init()  # or the first test would find no statistics
     card.prepare()
     gc.collect()
     torch.cuda.empty_cache()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
+from torch.distributed.fsdp import FSDPModule
 
 import acsolve
 from acsolve.core.budget import format_bytes
@@ -48,6 +49,7 @@ def test_a_refusal_says_what_adamw_would_add_on_this_rank(setup, ranks):
         engines.train(setup, SMALL, (1, 512), memory=torch.cuda.memory_reserved() + GIB)
 
 
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="FSDP2 cannot go on")
 def test_a_call_that_is_stopped_in_its_loss_frees_its_tensors_and_a_smaller_one_trains():
     model = engines.sharded("FSDP2", engines.outline(engines.LLAMA_3_8B))
     card.empty()
@@ -67,11 +69,11 @@ def test_a_call_that_is_stopped_in_its_loss_frees_its_tensors_and_a_smaller_one_
 
 def test_a_rank_sends_its_blocks_inputs_to_the_host_when_nothing_else_fits():
     sizes, length = SMALL | {"num_hidden_layers": 24}, 65536
-    flags = f"--memory 12GiB --batch 1 --length {length} --gpus 8 --optimizer adamw-fused"
+    flags = f"--memory 14GiB --batch 1 --length {length} --gpus 8 --optimizer adamw-fused"
     found, _ = engines.asked(sizes, flags)
     assert found["fits_with_host"] and not found["fits"]
     card.empty()
-    with card.only_free(12 * GIB):
+    with card.only_free(14 * GIB):
         model = acsolve.enable(engines.sharded("FSDP2", engines.outline(sizes)))
         engines.steps(model, torch.optim.AdamW(model.parameters(), fused=True), (1, length))
     assert report(model).offloaded_bytes

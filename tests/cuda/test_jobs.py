@@ -33,7 +33,7 @@ def test_a_block_that_runs_out_of_memory_makes_room_and_gives_eagers_gradients()
 
         acsolve.enable(model).model.layers[5].mlp.register_forward_pre_hook(take)
 
-    wanted, before = [], torch.cuda.memory_stats().get("num_ooms", 0)
+    wanted, before = [], torch.cuda.memory_stats()["num_ooms"]
     with card.only_free(2400 * MIB):
         found = gradients(crowded)
     assert torch.cuda.memory_stats()["num_ooms"] > before

@@ -36,7 +36,8 @@ def assert_trains_in_checkpointings_memory(make, cards=(0,)):
     assert 0 < found.extra_cost < found.checkpointing_cost
 
 
-def test_a_model_that_liger_has_patched():
+def test_a_model_that_liger_has_patched(caplog):
+    caplog.set_level("ERROR", "liger_kernel")  # a captured warning's traceback would hold the model
     liger = pytest.importorskip("liger_kernel.transformers")
 
     def make():

@@ -46,7 +46,8 @@ class ByBlock:
         assert isinstance(job.model, nn.Module)
         self.job, self._blocks, backend = job, blocks_of(job), job.options.backend
         self._means = [Means.EAGER] * (backend in ("auto", "eager"))
-        self._means += [Means.TRACED] * (backend != "eager")
+        stays_eager = backend == "eager" or (backend == "auto" and job.gpus > 1)  # as a rank does
+        self._means += [Means.TRACED] * (not stays_eager)
         self._factor = UNCOUNTED_CODE if backend == "inductor" else 1.0
         self._inside = {weight for block in self._blocks for weight in block.parameters()}
         self._weights, self._units = list(job.model.parameters()), list[Unit]()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from acsolve.pytorch.compat import FakeTensor
 from acsolve.pytorch.fx.nodes import Size, arguments, hint, shape, with_arguments
 from acsolve.pytorch.rewrites.loops.program import read
 
@@ -61,9 +60,6 @@ def add_product(total: Tensor, first: bool, left: Tensor, right: Tensor) -> None
     if left.dtype == total.dtype:
         (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right, beta=0 if first else 1)
     elif has_widening_product(total.device, total.dim()):
-        if isinstance(total, FakeTensor):  # PyTorch 2.11 cannot fake it. This takes as much.
-            total.view(-1).view(left.dtype)[: total.numel()].view(total.shape).addmm_(left, right)
-            return
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if first else 1, out=total)
     else:
         blocks = (tensor.tensor_split(PRODUCT_BLOCKS, dim=-2) for tensor in (total, left))
@@ -73,6 +69,8 @@ def add_product(total: Tensor, first: bool, left: Tensor, right: Tensor) -> None
 
 def has_widening_product(device: torch.device, rank: int) -> bool:
     """Whether one kernel adds a 16-bit product to a float32 total. cuBLAS has one, from Ampere."""
+    if torch.__version__ < "2.14":  # 2.11 has the op, and fails on it with fake tensors
+        return False
     if device.type != "cuda" or rank != 2 or torch.version.hip:
         return False
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
