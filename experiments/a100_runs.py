@@ -108,9 +108,14 @@ def adapt_to_transformers_4() -> None:
         config.attn_pdrop = 0.0  # as `fit` has it for today's models: fused, it takes no memory
         return build(config, torch_dtype=dtype)
 
+    def set_attention(net: Any, name: str) -> None:
+        net.config._attn_implementation = name
+
     hf.AutoModelForCausalLM.from_config = from_config
     hf.modeling_layers = SimpleNamespace(GradientCheckpointingLayer=())
     hf.AttentionInterface = mock.Mock(return_value=functions, register=functions.__setitem__)
+    hf.PreTrainedModel._supports_flash_attn = True
+    hf.PreTrainedModel.set_attn_implementation = set_attention
     question._FUSED = "flash_attention_2"  # for which a model makes no mask
 
 
@@ -175,14 +180,15 @@ METHOD = """\
 **The measured figures are from fms-acceleration** (foundation-model-stack, Apache-2.0, at \
 `876e2ed`): 80 GB A100s, bfloat16, checkpointing, flash attention and AdamW, with FSDP1 on two \
 cards, under torch 2.4.1 and transformers 4.48.1. **All others are predictions**: \
-`checkpointing_bytes` of `acsolve fit --json`, for FSDP2, and the A100 roofline's speed for \
-forward and backward, with no optimizer or communication. Nothing in `fit` is fitted to these \
-runs. Peaks are in GB, and batches and speeds are for each card. A miss is a peak that is off by \
+`checkpointing_bytes` of `acsolve fit --json --attention flash`, for FSDP2, and the A100 \
+roofline's speed for forward and backward, with no optimizer or communication. Nothing in `fit` \
+is fitted to these runs. \
+Peaks are in GB, and batches and speeds are for each card. A miss is a peak that is off by \
 over 10% on one card or 15% on two, or a failed run that is predicted to fit.
 
 `fit` runs the installed library's own code for a model, so the prediction is made with \
 transformers 4.48.1, from `FOLDER`. acsolve itself needs version 5, and the script supplies the \
-three names that the older one lacks. The column "today" is the ratio with transformers {today}. \
+few names that the older one lacks. The column "today" is the ratio with transformers {today}. \
 Mixtral has only that prediction, since in 4.48.1 its data decides its tensors' sizes. QLoRA on \
 one card is predicted with `--dtype float32`, since PEFT had widened those models."""
 
